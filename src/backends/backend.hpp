@@ -1,0 +1,85 @@
+// What every backend provides. Only forward and backward touch a device or read through a pointer.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/params.hpp"
+
+namespace clearhead::detail {
+
+/// The device that holds the tensors.
+struct Machine {
+  bool gpu = false;
+  int compute_capability = 0;  // 90 for sm_90
+  int multiprocessors = 0;
+  int shared_memory_bytes = 0;  // the most that one block may use
+  int cpu_threads = 1;
+};
+
+/// Calls task(0) to task(count - 1) on the caller's threads, and returns when all are done. The tasks may run one
+/// after another, so none may wait for a later one.
+using ParallelFor = std::function<void(int count, const std::function<void(int)>& task)>;
+
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+/// A GPU is already the current device.
+struct Launch {
+  Machine machine;
+  void* stream = nullptr;     // a cudaStream_t
+  void* workspace = nullptr;  // holds anything on entry
+  ParallelFor parallel_for;   // always set for the CPU
+};
+
+/// Hands out consecutive parts of a workspace. With a null base it only measures.
+class WorkspaceCursor {
+ public:
+  explicit WorkspaceCursor(void* base = nullptr) : base_(static_cast<std::byte*>(base)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* part = base_ == nullptr ? nullptr : base_ + used_;
+    used_ += round_up(static_cast<size_t>(count) * sizeof(T), kWorkspaceAlignment);
+    return reinterpret_cast<T*>(part);
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  size_t used_ = 0;
+};
+
+/// Any size in Params may be 0, except the numbers of heads and the head sizes. An optional tensor is present when
+/// its pointer is not null; while planning, pointers may be placeholders that carry only their alignment.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+
+  /// Why this backend cannot take the problem, if it cannot.
+  virtual std::optional<std::string> refusal(const Params& params, const Machine& machine) const = 0;
+
+  /// Copies, padding and slow paths, each with its fix.
+  virtual std::vector<std::string> notes(const Params& params, const Machine& machine) const = 0;
+
+  virtual size_t forward_workspace(const Params& params, const ForwardTensors& tensors,
+                                   const Machine& machine) const = 0;
+  virtual size_t backward_workspace(const Params& params, const BackwardTensors& tensors,
+                                    const Machine& machine) const = 0;
+
+  virtual void forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) const = 0;
+  virtual void backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) const = 0;
+};
+
+// Each is defined in its own folder, and linked when CLEARHEAD_WITH_<NAME> is defined.
+const Backend& hopper_backend();
+const Backend& ampere_backend();
+const Backend& cpu_backend();
+const Backend& reference_backend();
+
+}  // namespace clearhead::detail
