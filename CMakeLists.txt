@@ -15,6 +15,9 @@ if(CLEARHEAD_WITH_CUDA)
   # Each backend names its own architectures; this one only serves CMake's compiler check.
   set(CMAKE_CUDA_ARCHITECTURES 80)
   enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Debian 12's CMake does not know it yet
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_EXTENSIONS OFF)
   find_package(CUDAToolkit 12.8 REQUIRED)
 else()
   set(CLEARHEAD_WITH_HOPPER OFF)
