@@ -1,0 +1,67 @@
+// Builds a work list from the lengths on the device, and finds an item's run in it.
+#pragma once
+
+#include "backends/gpu/work_list.hpp"
+
+namespace clearhead::detail::gpu {
+
+/// The sum of `value` over the lanes before this one.
+__device__ inline int sum_of_earlier_lanes(int value) {
+  int sum = value;
+  for (int distance = 1; distance < warpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0U, sum, distance);
+    if (threadIdx.x % warpSize >= distance) sum += earlier;
+  }
+  return sum - value;
+}
+
+/// One whole block of at least kRuns threads calls this. Invalid lengths leave no work.
+__device__ inline void build_work_list(const Params& params, const WorkList& list, bool valid) {
+  if (threadIdx.x == 0) {
+    list.table->next_item = 0;
+    list.table->lengths_valid = valid;
+  }
+  if (list.sorted == nullptr) return;
+
+  __shared__ Run runs[kRuns];
+  if (threadIdx.x < kRuns) runs[threadIdx.x] = {};
+  __syncthreads();
+  const int batch = valid ? params.batch : 0;
+  for (int index = threadIdx.x; index < batch; index += blockDim.x) {
+    const int tiles = list.tiles_of(sequence_of(params, index));
+    if (tiles == 0) continue;
+    atomicAdd(&runs[run_of(tiles)].sequences, 1);
+    atomicMax(&runs[run_of(tiles)].tiles, tiles);
+  }
+  __syncthreads();
+
+  if (threadIdx.x < kRuns / 2) {
+    Run& first = runs[2 * threadIdx.x];
+    Run& second = runs[2 * threadIdx.x + 1];
+    const int first_items = first.sequences * first.tiles * list.heads;
+    const int second_items = second.sequences * second.tiles * list.heads;
+    first.first_item = sum_of_earlier_lanes(first_items + second_items);
+    first.first_sequence = sum_of_earlier_lanes(first.sequences + second.sequences);
+    second.first_item = first.first_item + first_items;
+    second.first_sequence = first.first_sequence + first.sequences;
+    list.table->runs[2 * threadIdx.x] = first;
+    list.table->runs[2 * threadIdx.x + 1] = second;
+    if (threadIdx.x == kRuns / 2 - 1) list.table->items = second.first_item + second_items;
+  }
+  __syncthreads();
+
+  for (int index = threadIdx.x; index < batch; index += blockDim.x) {
+    const Sequence sequence = sequence_of(params, index);
+    const int tiles = list.tiles_of(sequence);
+    if (tiles != 0) list.sorted[atomicAdd(&runs[run_of(tiles)].first_sequence, 1)] = {sequence, index};
+  }
+}
+
+/// A whole warp calls this. An empty run starts where the next does, so the last run that starts in time is the one.
+__device__ inline Run find_run(const WorkTable& table, int item) {
+  const int lane = threadIdx.x % warpSize;
+  const int started = (table.runs[lane].first_item <= item) + (table.runs[lane + kRuns / 2].first_item <= item);
+  return table.runs[__reduce_add_sync(~0U, started) - 1];
+}
+
+}  // namespace clearhead::detail::gpu
