@@ -1,0 +1,130 @@
+"""Loads the compiled operators, and gives them autograd and traced shapes.
+
+Their arguments start alike: the differentiable tensors (q, k, v, bias, sinks), the other tensors, then the options.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BINARY = Path(__file__).with_name("libclearhead_torch.so")
+if not _BINARY.exists():
+    raise ImportError(f"clearhead: {_BINARY} is missing. Run `pip install .`, or put a build's python/ on PYTHONPATH.")
+torch.ops.load_library(str(_BINARY))  # type: ignore[no-untyped-call]
+
+forward = torch.ops.clearhead.forward.default
+backward = torch.ops.clearhead.backward.default
+explain = torch.ops.clearhead._explain.default
+
+_DIFFERENTIABLE = 5
+_TENSORS = 12
+_LAYOUT = _TENSORS  # the first option
+
+Results = tuple[Tensor, Tensor, Tensor, Tensor]  # out, lse, the saved statistics, max_logit
+
+
+def _restore_memory_error(error: RuntimeError) -> None:
+    """Only a RuntimeError can cross PyTorch's stable ABI."""
+    if str(error).startswith("CUDA out of memory"):
+        raise torch.OutOfMemoryError(str(error)) from None
+
+
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse, statistics = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand_as(out)
+    with_bias, with_sinks = ctx.needs_input_grad[3:_DIFFERENTIABLE]
+    try:
+        dq, dk, dv, dbias, dsinks = backward(
+            *inputs, *ctx.options, out, lse, statistics, grad_out, grad_lse, with_bias, with_sinks
+        )
+    except RuntimeError as error:
+        _restore_memory_error(error)
+        raise
+    return dq, dk, dv, dbias if with_bias else None, dsinks if with_sinks else None, None
+
+
+class _Attention(torch.autograd.Function):
+    """Takes `ctx` in forward, and most arguments as one tuple: each of the tidier ways costs tens of microseconds."""
+
+    @staticmethod
+    def forward(ctx: Any, *differentiable_then_all: Any) -> Results:
+        arguments = differentiable_then_all[-1]
+        try:
+            with torch._C._AutoDispatchBelowAutograd():
+                out, lse, statistics, max_logit = forward(*arguments)
+        except RuntimeError as error:
+            _restore_memory_error(error)
+            raise
+        ctx.save_for_backward(*arguments[:_TENSORS], out, lse, statistics)
+        ctx.options = arguments[_TENSORS:-1]
+        ctx.mark_non_differentiable(statistics, max_logit)
+        ctx.set_materialize_grads(False)
+        return out, lse, statistics, max_logit
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            return _FirstOrderOnly.apply(ctx, grads[0], grads[1], *ctx.saved_tensors[:_DIFFERENTIABLE])
+        return _gradients(ctx, grads[0], grads[1])
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """The backward under create_graph=True. It depends on the inputs, so no second derivative can silently be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, attention_ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *inputs: Any) -> Any:
+        return _gradients(attention_ctx, grad_out, grad_lse)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError("clearhead: attention has no second derivative. Use unfused attention for this layer.")
+
+
+def forward_with_autograd(*arguments: Any) -> Results:
+    results: Results = _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)  # type: ignore[no-untyped-call]
+    return results
+
+
+def _empty_in_order_of(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Ranks stand in for the symbolic strides. Each comparison becomes a guard of the traced graph."""
+    leading = tensor.stride()[:-1]
+    ranks = [sum(bool(stride > other) for other in (0, *leading)) for stride in leading]
+    order = torch.ops.clearhead._memory_order([*ranks, 1][: tensor.dim()])
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
+def _nothing(q: Tensor) -> Tensor:
+    return q.new_empty(0, dtype=torch.float32)
+
+
+def _traced_forward(*arguments: Any) -> Results:
+    q, _, v = arguments[:3]
+    for argument, tensor in zip(forward._schema.arguments[:_TENSORS], arguments, strict=False):
+        # One meta tensor sends a real call here, where it would get uninitialised results.
+        if tensor is not None and tensor.is_meta and not q.is_meta:
+            raise ValueError(f"clearhead: {argument.name} is on meta, but q is on {q.device}. Move it there.")
+    real = torch.float64 if q.dtype == torch.float64 else torch.float32
+    rows = [q.shape[axis] for axis in torch.ops.clearhead._lse_axes(arguments[_LAYOUT], q.dim())]
+    return (
+        _empty_in_order_of(q, (*q.shape[:-1], v.shape[-1])),
+        q.new_empty(rows, dtype=real),
+        q.new_empty([*rows, 2], dtype=real),
+        q.new_empty(rows[-2], dtype=real) if arguments[-1] else _nothing(q),
+    )
+
+
+def _traced_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    wanted = (True, True, True, *arguments[-2:])
+    return tuple(
+        _empty_in_order_of(tensor, tensor.shape) if want and tensor is not None else _nothing(arguments[0])
+        for tensor, want in zip(arguments[:_DIFFERENTIABLE], wanted, strict=True)
+    )
+
+
+_library = torch.library.Library("clearhead", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.impl("forward", forward_with_autograd, "Autograd")  # type: ignore[no-untyped-call]
+torch.library.register_fake("clearhead::forward", _traced_forward, lib=_library)
+torch.library.register_fake("clearhead::backward", _traced_backward, lib=_library)

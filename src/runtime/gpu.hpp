@@ -1,0 +1,23 @@
+// The few CUDA runtime calls that are made outside the backends. A build without CUDA refuses them all.
+#pragma once
+
+#include "backends/backend.hpp"
+
+namespace clearhead::detail::runtime {
+
+Machine describe_gpu(int index);
+
+int current_gpu();
+
+/// Also gives this thread a CUDA context, which a thread that has launched nothing yet lacks.
+void make_gpu_current(int index);
+
+bool is_capturing(void* stream);
+
+/// `source` must be pageable memory, which CUDA has read by the time this returns.
+void copy_to_gpu(void* destination, const void* source, size_t bytes, void* stream);
+
+/// Waits for the stream.
+void copy_from_gpu(void* destination, const void* source, size_t bytes, void* stream);
+
+}  // namespace clearhead::detail::runtime
