@@ -1,0 +1,19 @@
+option(CLEARHEAD_WITH_HIGHWAY "Write the x86 kernels' vector operations with Highway, if it is installed" ON)
+
+# Each target names its own instructions in the source, so no file needs -m flags.
+add_library(clearhead_cpu OBJECT
+  cpu_backend.cpp instruction_sets.cpp schedule.cpp
+  targets/avx2.cpp targets/avx512.cpp targets/avx512_bf16.cpp targets/portable.cpp)
+target_link_libraries(clearhead_cpu PRIVATE clearhead_internal)
+target_compile_options(clearhead_cpu PRIVATE -ffp-contract=fast -fno-math-errno)
+
+# Only Highway's headers are used, so the built library does not depend on it.
+if(CLEARHEAD_WITH_HIGHWAY)
+  find_path(CLEARHEAD_HIGHWAY_INCLUDE_DIR hwy/highway.h HINTS ENV CONDA_PREFIX PATH_SUFFIXES include)
+endif()
+if(CLEARHEAD_WITH_HIGHWAY AND CLEARHEAD_HIGHWAY_INCLUDE_DIR)
+  target_include_directories(clearhead_cpu SYSTEM PRIVATE "${CLEARHEAD_HIGHWAY_INCLUDE_DIR}")
+  target_compile_definitions(clearhead_cpu PRIVATE CLEARHEAD_WITH_HIGHWAY)
+else()
+  message(STATUS "Without Highway: the cpu backend uses the compiler's own vectors")
+endif()

@@ -1,0 +1,224 @@
+// The cpu backend: what it takes, its workspace, and the order of its steps.
+#include <algorithm>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "backends/cpu/instruction_sets.hpp"
+#include "core/score.hpp"
+
+namespace clearhead::detail {
+namespace cpu {
+namespace {
+
+/// Tiny probabilities make subnormal products, each of which costs some x86 processors over a hundred cycles.
+class FlushSubnormalResults {
+#ifdef __x86_64__
+ public:
+  FlushSubnormalResults() {
+    _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+  }
+  ~FlushSubnormalResults() {
+    _MM_SET_FLUSH_ZERO_MODE(callers_mode_);
+  }
+  FlushSubnormalResults(const FlushSubnormalResults&) = delete;
+  FlushSubnormalResults& operator=(const FlushSubnormalResults&) = delete;
+
+ private:
+  unsigned callers_mode_ = _MM_GET_FLUSH_ZERO_MODE();
+#endif
+};
+
+void run_tasks(const Launch& launch, int count, const std::function<void(int)>& task) {
+  if (count == 1) {
+    task(0);
+  } else {
+    launch.parallel_for(count, task);
+  }
+}
+
+/// A kernel with its schedule and its workers' scratch.
+template <class Job>
+class Step {
+ public:
+  Step(const Kernel<Job>& kernel, const Params& params, const Schedule& schedule, WorkspaceCursor& cursor)
+      : kernel_(kernel),
+        schedule_(schedule),
+        worker_bytes_(kernel.scratch_bytes(params, schedule.panel_blocks)),
+        scratch_(cursor.take<std::byte>(static_cast<int64_t>(worker_bytes_) * schedule.workers)) {}
+
+  const Schedule& schedule() const { return schedule_; }
+
+  void run(const Job& job, const Launch& launch) const {
+    run_tasks(launch, schedule_.workers, [&](int worker) {
+      [[maybe_unused]] const FlushSubnormalResults flush;
+      kernel_.run(job, worker, schedule_.panel_blocks, scratch_ + worker * worker_bytes_);
+    });
+  }
+
+ private:
+  Kernel<Job> kernel_;
+  Schedule schedule_;
+  size_t worker_bytes_;
+  std::byte* scratch_;
+};
+
+template <class Job>
+Step<Job> panel_step(const Kernel<Job>& kernel, const Params& params, const Machine& machine, WorkspaceCursor& cursor) {
+  const size_t block_bytes = kernel.scratch_bytes(params, 2) - kernel.scratch_bytes(params, 1);
+  return {kernel, params, Schedule(params, machine.cpu_threads, block_bytes), cursor};
+}
+
+struct BackwardSteps {
+  Step<BackwardJob> main;
+  float* key_sums;
+  float* deltas = nullptr;
+  std::optional<Step<BiasGradientJob>> bias_gradient;
+
+  BackwardSteps(const Kernels& kernels, const Params& params, const BackwardTensors& tensors, const Machine& machine,
+                WorkspaceCursor& cursor)
+      : main(panel_step(kernels.backward, params, machine, cursor)),
+        key_sums(cursor.take<float>(main.schedule().sums_rows * (params.key_dim + params.value_dim))) {
+    if (tensors.grad_sinks.data != nullptr) deltas = cursor.take<float>(params.row_count());
+    if (tensors.grad_bias.data != nullptr)
+      bias_gradient.emplace(kernels.bias_gradient, params, main.schedule(), cursor);
+  }
+};
+
+/// Calls visit(head) for every query head, on `workers` threads.
+template <class Visit>
+void for_heads(const Params& params, int workers, const Launch& launch, Visit visit) {
+  run_tasks(launch, workers, [&](int worker) {
+    for (int head = worker; head < params.queries.heads; head += workers) visit(head);
+  });
+}
+
+/// Calls visit(sequence, row_index) for each used row of a query head.
+template <class Visit>
+void for_used_rows(const Params& params, int head, Visit visit) {
+  for (int sequence = 0; sequence < params.batch; ++sequence) {
+    const Extent queries = extent_of(params.queries, sequence);
+    const int64_t first = params.row_index(sequence, head, queries.start);
+    for (int64_t row = first; row < first + queries.length; ++row) visit(sequence, row);
+  }
+}
+
+void write_max_logit(const Params& params, const ForwardTensors& tensors, int head) {
+  const auto* statistics = static_cast<const RowStatistics<float>*>(tensors.statistics);
+  float largest = -kInfinity<float>;
+  for_used_rows(params, head, [&](int /*sequence*/, int64_t row) { largest = greater(largest, statistics[row].max); });
+  static_cast<float*>(tensors.max_logit)[head] = largest;
+}
+
+void write_sink_gradient(const Params& params, const BackwardTensors& tensors, const float* deltas, int head) {
+  const auto* statistics = static_cast<const RowStatistics<float>*>(tensors.statistics);
+  double sum = 0;
+  for_used_rows(params, head, [&](int sequence, int64_t row) {
+    const float sink = head_value(params.sinks, sequence, head, -kInfinity<float>);
+    if (sink == -kInfinity<float>) return;
+    const auto [max, log_sum] = statistics[row];
+    const double share = max == -kInfinity<float> ? 1 : std::exp(double{(sink - max) - log_sum});
+    sum -= share * deltas[row];
+  });
+  store_float(tensors.grad_sinks.data, tensors.grad_sinks.dtype, tensors.grad_sinks.offset(0, head), sum);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const InstructionSet& instruction_set) : instruction_set_(instruction_set) {}
+
+  std::string_view name() const override { return "cpu"; }
+
+  std::optional<std::string> refusal(const Params& params, const Machine& machine) const override {
+    if (machine.gpu) return "the tensors are on a GPU, and it runs on the CPU only";
+    if (params.dtype == DType::float64) return "the inputs are float64, and it takes float32, bfloat16 and float16";
+    if (greater(params.key_dim, params.value_dim) > kMaxHeadSize) {
+      return "the head size is " + std::to_string(greater(params.key_dim, params.value_dim)) +
+             ", and it takes at most " + std::to_string(kMaxHeadSize);
+    }
+    return std::nullopt;
+  }
+
+  std::vector<std::string> notes(const Params& params, const Machine& /*machine*/) const override {
+    std::vector<std::string> notes;
+    const auto note_stride = [&](const std::string& tensor, int64_t stride, int size) {
+      if (stride == 1 || size == 1) return;
+      notes.push_back(tensor + " has stride " + std::to_string(stride) +
+                      " in its last dimension, so it is copied element by element, a tile at a time; make that "
+                      "dimension contiguous");
+    };
+    note_stride("q", params.q.column_stride, params.key_dim);
+    note_stride("k", params.k.column_stride, params.key_dim);
+    note_stride("v", params.v.column_stride, params.value_dim);
+    if (params.mask.key_stride != 0) note_stride("mask", params.mask.key_stride, params.keys.rows);
+    if (params.bias.key_stride != 0) note_stride("bias", params.bias.key_stride, params.keys.rows);
+    return notes;
+  }
+
+  size_t forward_workspace(const Params& params, const ForwardTensors& /*tensors*/,
+                           const Machine& machine) const override {
+    WorkspaceCursor cursor;
+    panel_step(kernels(params).forward, params, machine, cursor);
+    return cursor.used();
+  }
+
+  size_t backward_workspace(const Params& params, const BackwardTensors& tensors,
+                            const Machine& machine) const override {
+    WorkspaceCursor cursor;
+    const BackwardSteps steps(kernels(params), params, tensors, machine, cursor);
+    return cursor.used();
+  }
+
+  void forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) const override {
+    WorkspaceCursor cursor(launch.workspace);
+    const Step<ForwardJob> step = panel_step(kernels(params).forward, params, launch.machine, cursor);
+    PanelQueue queue(params, step.schedule());
+    step.run({params, tensors, &queue}, launch);
+    if (tensors.max_logit != nullptr) {
+      for_heads(params, step.schedule().workers, launch, [&](int head) { write_max_logit(params, tensors, head); });
+    }
+  }
+
+  void backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) const override {
+    WorkspaceCursor cursor(launch.workspace);
+    const BackwardSteps steps(kernels(params), params, tensors, launch.machine, cursor);
+    PanelQueue queue(params, steps.main.schedule());
+    steps.main.run({params, tensors, &queue, steps.key_sums, steps.deltas}, launch);
+    if (tensors.grad_sinks.data != nullptr) {
+      for_heads(params, steps.main.schedule().workers, launch,
+                [&](int head) { write_sink_gradient(params, tensors, steps.deltas, head); });
+    }
+    if (steps.bias_gradient) {
+      std::atomic<int64_t> next_region{0};
+      steps.bias_gradient->run({params, tensors, &next_region}, launch);
+    }
+  }
+
+ private:
+  /// Keeps offsets within a panel's scratch inside 32 bits.
+  static constexpr int kMaxHeadSize = 1 << 20;
+
+  const Kernels& kernels(const Params& params) const {
+    return params.dtype == DType::bfloat16 ? *instruction_set_.bfloat16_kernels : *instruction_set_.float_kernels;
+  }
+
+  InstructionSet instruction_set_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const InstructionSet& instruction_set) {
+  return std::make_unique<CpuBackend>(instruction_set);
+}
+
+}  // namespace cpu
+
+const Backend& cpu_backend() {
+  const auto& sets = cpu::instruction_sets();
+  static const cpu::CpuBackend backend(
+      *std::find_if(sets.begin(), sets.end(), [](const cpu::InstructionSet& set) { return set.available; }));
+  return backend;
+}
+
+}  // namespace clearhead::detail

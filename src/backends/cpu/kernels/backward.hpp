@@ -1,0 +1,217 @@
+// The backward pass: five products for each patch, with the probabilities rebuilt from the saved statistics.
+//
+// A panel owns its queries' gradients. A key tile's gradients pass from panel to panel and take in one block after
+// another, from the unit's last to its first. So they have the same bits for any panel size and number of threads.
+#pragma once
+
+#include "backends/cpu/kernels.hpp"
+#include "backends/cpu/kernels/score_gradients.hpp"
+
+CLEARHEAD_BEGIN_TARGET
+
+class Backward {
+ public:
+  Backward(const Params& params, int panel_blocks, WorkspaceCursor& cursor)
+      : params_(&params),
+        dropout_(params.dropout.rate),
+        reader_(params, cursor),
+        keys_(take_key_tile(cursor, width_of(params.key_dim))),
+        values_(take_key_tile(cursor, width_of(params.value_dim))),
+        scores_(params, cursor, /*with_slopes=*/true),
+        grad_weights_(cursor.take<float>(kPatchSize)),
+        weights_across_(cells_or(scores_.values(), cursor)),
+        grad_dots_across_(cells_or(grad_weights_, cursor)),
+        grad_dots_down_(cells_or(grad_weights_, cursor)),
+        grad_keys_(cursor.take<float>(int64_t{kTileKeys} * keys_.width.floats)),
+        grad_values_(cursor.take<float>(int64_t{kTileKeys} * values_.width.floats)) {
+    for (int number = 0; number < panel_blocks; ++number) {
+      blocks_[number] = reader_.take_block(cursor);
+      grad_queries_[number] = cursor.take<float>(int64_t{kBlockLanes} * keys_.width.floats);
+    }
+  }
+
+  void run(const BackwardJob& job, int worker) {
+    while (const std::optional<Panel> panel = job.queue->next(worker)) {
+      for (int number = 0; number < panel->block_count; ++number) start_block(job, *panel, number);
+      for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) {
+        start_tile(job, *panel, tile);
+        visit_tile(*panel, panel->keys_of(tile));
+        finish_tile(job, *panel, tile);
+      }
+      ByLane<float> factors{};
+      factors.fill(static_cast<float>(params_->scale));
+      for (int number = 0; number < panel->block_count; ++number) {
+        const SavedBlock& saved = blocks_[number];
+        write_block(*params_, job.tensors.grad_q, keys_.width, panel->unit, *saved.lanes, saved.see_nothing,
+                    grad_queries_[number], factors, reader_.staging());
+      }
+      if (panel->leads) clear_unused_rows(panel->unit, job.tensors);
+    }
+  }
+
+ private:
+  /// Floats become cells in place; pairs need room of their own.
+  static float* cells_or(float* in_place, WorkspaceCursor& cursor) {
+    return kCellDepth == 1 ? in_place : cursor.take<float>(kPatchSize / kCellDepth);
+  }
+
+  void start_block(const BackwardJob& job, const Panel& panel, int number) {
+    SavedBlock& saved = blocks_[number];
+    reader_.read(job.tensors, panel.unit, panel.block(number), saved);
+    fill(grad_queries_[number], kBlockLanes * keys_.width.floats, 0);
+    if (job.deltas == nullptr) return;
+    // A row that sees nothing still hands its LSE's gradient to the sink.
+    const auto* grad_lse = static_cast<const float*>(job.tensors.grad_lse);
+    for (int lane = 0; lane < saved.lanes->count; ++lane) {
+      const int64_t index = row_index_of(*params_, panel.unit, *saved.lanes, lane);
+      const bool sink_only = ((saved.see_nothing >> lane) & 1U) != 0 && grad_lse != nullptr;
+      job.deltas[index] = sink_only ? -grad_lse[index] : saved.delta[lane];
+    }
+  }
+
+  float* shared_sums(const BackwardJob& job, const Panel& panel, int key) const {
+    return job.key_sums + (panel.sums_row + key) * (params_->key_dim + params_->value_dim);
+  }
+
+  void start_tile(const BackwardJob& job, const Panel& panel, int tile) {
+    const Range keys = panel.keys_of(tile);
+    const Width& key_width = keys_.width;
+    const Width& value_width = values_.width;
+    int row = 0;
+    if (panel.inherited.contains(tile)) {
+      job.queue->wait_for_turn(panel, tile);
+      for (; row < keys.size(); ++row) {
+        float* sums = shared_sums(job, panel, keys.begin + row);
+        read_floats({sums, DType::float32, 1, key_width.size}, grad_keys_ + row * key_width.floats, key_width.floats);
+        read_floats({sums + key_width.size, DType::float32, 1, value_width.size},
+                    grad_values_ + row * value_width.floats, value_width.floats);
+      }
+    }
+    const int fresh_rows = round_up(keys.size(), kRowStep) - row;
+    fill(grad_keys_ + row * key_width.floats, fresh_rows * key_width.floats, 0);
+    fill(grad_values_ + row * value_width.floats, fresh_rows * value_width.floats, 0);
+  }
+
+  void finish_tile(const BackwardJob& job, const Panel& panel, int tile) {
+    const Params& params = *params_;
+    const Range keys = panel.keys_of(tile);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const float* grad_key = grad_keys_ + (key - keys.begin) * keys_.width.floats;
+      const float* grad_value = grad_values_ + (key - keys.begin) * values_.width.floats;
+      if (panel.passed_on.contains(tile)) {
+        float* sums = shared_sums(job, panel, key);
+        write_floats({sums, DType::float32, 1, params.key_dim}, grad_key, 1);
+        write_floats({sums + params.key_dim, DType::float32, 1, params.value_dim}, grad_value, 1);
+      } else {
+        write_floats(key_row(params, job.tensors.grad_k, params.key_dim, panel.unit, key), grad_key,
+                     static_cast<float>(params.scale));
+        write_floats(key_row(params, job.tensors.grad_v, params.value_dim, panel.unit, key), grad_value,
+                     static_cast<float>(dropout_.keep_scale));
+      }
+    }
+    job.queue->finish_tile(panel, tile);
+  }
+
+  void visit_tile(const Panel& panel, Range keys) {
+    bool tile_read = false;
+    for (int number = panel.block_count - 1; number >= 0; --number) {
+      const SavedBlock& saved = blocks_[number];
+      const Lanes& lanes = *saved.lanes;
+      const Patch patch = patch_of(*params_, panel.unit, lanes, keys);
+      if (patch.rows == 0) continue;
+      if (!tile_read) {
+        read_key_tile(*params_, params_->k, panel.unit, keys, keys_);
+        read_key_tile(*params_, params_->v, panel.unit, keys, values_);
+        regroup_key_tile(keys, keys_);
+        tile_read = true;
+      }
+      scores_.compute(panel.unit, lanes, saved.queries.transposed, keys_, patch);
+      multiply_keys_by_block(values_, saved.grad_out.transposed, patch, lanes, grad_weights_, Set{});
+      if (params_->dropout.rate > 0) {
+        differentiate<true>(saved, patch.rows, key_words_.of(panel.unit, lanes, patch));
+      } else {
+        differentiate<false>(saved, patch.rows, nullptr);
+      }
+      add_over_lanes(weights_across_, saved.grad_out, values_.width, patch, lanes, grad_values_);
+      add_over_lanes(grad_dots_across_, saved.queries, keys_.width, patch, lanes, grad_keys_);
+      sum_over_keys(keys_, grad_dots_down_, patch, lanes, grad_queries_[number], Add{});
+    }
+  }
+
+  /// From scores and the weights' gradients to weights and the dot products' gradients, less their constant factors.
+  template <bool kDropout>
+  void differentiate(const SavedBlock& saved, int rows, const uint32_t* key_words) {
+    const float* const scores = scores_.values();
+    const float* const slopes = scores_.slopes();
+    const float* const grad_weights = grad_weights_;
+    float* const weights_across = weights_across_;
+    float* const grad_dots_across = grad_dots_across_;
+    float* const grad_dots_down = grad_dots_down_;
+    for (int lane = 0; lane < saved.lanes->padded; lane += kLanes) {
+      const LaneGradients<kDropout> gradients(saved, lane, dropout_);
+      for (int row = 0; row < rows; row += 2) {
+        const int at = row * kBlockLanes + lane;
+        const int below = at + kBlockLanes;
+        ScoreGradient first = gradients(load(scores + at), load(grad_weights + at), key_words, row);
+        ScoreGradient second = gradients(load(scores + below), load(grad_weights + below), key_words, row + 1);
+        if (slopes != nullptr) {
+          first.gradient = first.gradient * load(slopes + at);
+          second.gradient = second.gradient * load(slopes + below);
+        }
+        store_across(weights_across, kLaneCells, row, lane, first.weight, second.weight);
+        store_across(grad_dots_across, kLaneCells, row, lane, first.gradient, second.gradient);
+        if constexpr (kCellDepth > 1)
+          store_down(grad_dots_down, kBlockLanes, row, lane, first.gradient, second.gradient);
+      }
+    }
+  }
+
+  /// sums[key][column] += factors * operand, summed over the lanes.
+  static void add_over_lanes(const float* factors, const BlockOperand& operand, const Width& width, const Patch& patch,
+                             const Lanes& lanes, float* sums) {
+    multiply({.left = factors,
+              .left_row_stride = kLaneCells,
+              .left_cell_stride = 1,
+              .right = operand.down,
+              .right_stride = width.floats,
+              .result = sums + patch.tile_row * width.floats,
+              .result_stride = width.floats,
+              .rows = patch.rows,
+              .columns = round_up(width.size, kLanes),
+              .depth = ceil_div(lanes.count, kCellDepth)},
+             Add{});
+  }
+
+  void clear_unused_rows(const Unit& unit, const BackwardTensors& tensors) const {
+    const Params& params = *params_;
+    for (int head = unit.heads.begin; head < unit.heads.end; ++head) {
+      for (int query = unit.sequence.queries.length; query < unit.sequence.queries.slots; ++query) {
+        write_zeros(query_row(params, tensors.grad_q, params.key_dim, unit, head, query));
+      }
+    }
+    for (int key = unit.sequence.keys.length; key < unit.sequence.keys.slots; ++key) {
+      write_zeros(key_row(params, tensors.grad_k, params.key_dim, unit, key));
+      write_zeros(key_row(params, tensors.grad_v, params.value_dim, unit, key));
+    }
+  }
+
+  static constexpr int kLaneCells = kBlockLanes / kCellDepth;
+
+  const Params* params_;
+  DropoutRule dropout_;
+  BlockReader reader_;
+  KeyTile keys_;
+  KeyTile values_;
+  Scores scores_;
+  float* grad_weights_;
+  float* weights_across_;
+  float* grad_dots_across_;
+  float* grad_dots_down_;
+  float* grad_keys_;    // [key of the tile][column]
+  float* grad_values_;  // likewise
+  std::array<SavedBlock, kMaxPanelBlocks> blocks_{};
+  std::array<float*, kMaxPanelBlocks> grad_queries_{};  // [column][lane]
+  KeyWords key_words_;
+};
+
+CLEARHEAD_END_TARGET

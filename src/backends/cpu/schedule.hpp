@@ -1,0 +1,116 @@
+// How a problem is cut up and shared among threads.
+//
+// A unit is one key head of one sequence, with the query heads that read it. Its query rows form blocks, one row to a
+// vector lane. A panel is a few consecutive blocks: one thread keeps them in cache while it walks the key tiles.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "core/visibility.hpp"
+
+namespace clearhead::detail::cpu {
+
+inline constexpr int kBlockLanes = 64;
+inline constexpr int kTileKeys = 64;
+inline constexpr int kMaxPanelBlocks = 8;
+
+/// The same queries in one or more heads. The head varies fastest along the lanes.
+struct Block {
+  Range queries;
+  Range heads;
+};
+
+struct Unit {
+  int index = 0;  // of the sequence
+  int key_head = 0;
+  Sequence sequence;
+  Visibility visibility;
+  Range heads;          // the query heads
+  int block_heads = 1;  // above 1 where a few queries would leave lanes empty
+
+  Unit() = default;
+
+  /// When packed, index `batch` is an empty sequence whose slots are the rows past the last one.
+  Unit(const Params& params, int sequence_index, int key_head_index);
+
+  /// Blocks are ordered by their queries, so both ends of their keys rise.
+  int64_t block_count() const;
+  Block block(int64_t number) const;
+};
+
+struct Panel {
+  Unit unit;
+  int64_t first_block = 0;
+  int block_count = 0;  // 0 in the only panel of a unit without queries
+
+  // A unit's panels are handed out from its last queries to its first, and add to a key's gradients in that order.
+  bool leads = false;    // the first handed out, which also clears the unit's unused rows
+  Range tiles;           // together, the panels visit every key tile of the unit
+  Range inherited;       // the tiles that an earlier panel visits
+  Range passed_on;       // the tiles that a later panel visits
+  int64_t sums_row = 0;  // where the unit's running sums start, of Schedule::sums_rows
+
+  int worker = 0;
+  int64_t ticket = 0;
+  int earlier_worker = 0;
+  int64_t earlier_ticket = 0;
+
+  Block block(int number) const { return unit.block(first_block + number); }
+  Range keys_of(int tile) const {
+    return {tile * kTileKeys, lesser((tile + 1) * kTileKeys, unit.sequence.keys.length)};
+  }
+};
+
+/// Follows from the shapes and the number of threads. No result depends on it.
+struct Schedule {
+  int workers = 1;
+  int panel_blocks = 1;
+  bool sums_by_worker = false;  // a worker reuses one set of running sums; otherwise each unit has its own
+  int64_t sums_rows = 0;        // key rows of running sums that the backward needs
+
+  /// `block_bytes` is the scratch that each block of a panel takes.
+  Schedule(const Params& params, int threads, size_t block_bytes);
+};
+
+/// Gives a worker the panels of one unit after another, which keeps that unit's keys in its cache. When no fresh unit
+/// is left, it joins the worker that has the most to do.
+class PanelQueue {
+ public:
+  PanelQueue(const Params& params, const Schedule& schedule);
+
+  std::optional<Panel> next(int worker);
+
+  /// Returns once the earlier panels are done with this inherited tile. They are already running, so this ends.
+  void wait_for_turn(const Panel& panel, int tile) const;
+  void finish_tile(const Panel& panel, int tile);
+
+ private:
+  struct OpenUnit {
+    Unit unit;
+    int64_t panels = 0;
+    int64_t panels_left = 0;
+    int64_t sums_row = 0;
+    int last_worker = 0;
+    int64_t last_ticket = 0;
+  };
+
+  struct alignas(128) Progress {
+    std::atomic<int64_t> value{0};
+  };
+
+  OpenUnit open(int64_t number, int worker) const;
+  Range tiles_of(const OpenUnit& open_unit, int64_t panel) const;
+
+  const Params* params_;
+  Schedule schedule_;
+  std::vector<Progress> progress_;  // by worker
+  std::mutex mutex_;                // guards what follows
+  std::vector<OpenUnit> open_;      // by worker
+  int64_t next_unit_ = 0;
+  int64_t next_ticket_ = 0;
+};
+
+}  // namespace clearhead::detail::cpu
