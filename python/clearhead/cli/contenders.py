@@ -1,0 +1,104 @@
+"""Each implementation that the benchmark times, as one function. A peer raises where it cannot run a case."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import clearhead
+from clearhead.cli.workloads import Inputs, Workload
+
+Contender = Callable[[Workload, Inputs], Tensor]
+
+
+def keywords_of(case: Workload, x: Inputs) -> dict[str, Any]:
+    return {
+        "layout": "bshd" if x.cu_seqlens is None else "thd",
+        "cu_seqlens_q": x.cu_seqlens,
+        "causal": case.causal,
+        "window": None if case.window is None else (case.window, 0),
+        "dropout": case.dropout,
+        "seed": x.seed if case.dropout else None,
+        "deterministic": case.deterministic,
+    }
+
+
+def ours(case: Workload, x: Inputs, **more: Any) -> Tensor:
+    out: Tensor = clearhead.attention(x.q, x.k, x.v, **keywords_of(case, x), **more)
+    return out
+
+
+def _dense_sdpa(case: Workload, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if case.window is not None:
+        raise NotImplementedError("SDPA has no window")
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    out = scaled_dot_product_attention(q, k, v, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=grouped)
+    return out.transpose(1, 2)
+
+
+def sdpa(case: Workload, x: Inputs) -> Tensor:
+    """PyTorch's CPU attention. Packed sequences run one by one."""
+    if not case.lengths:
+        return _dense_sdpa(case, x.q, x.k, x.v)
+    sequences = zip(*(tensor[None].split(case.lengths, 1) for tensor in (x.q, x.k, x.v)), strict=True)
+    return torch.cat([_dense_sdpa(case, *sequence) for sequence in sequences], 1).squeeze(0)
+
+
+def cudnn(case: Workload, x: Inputs) -> Tensor:
+    if case.deterministic:
+        raise NotImplementedError("PyTorch's cuDNN binding has no deterministic mode")
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        if not case.lengths:
+            return _dense_sdpa(case, x.q, x.k, x.v)
+        # PyTorch 2.11's private packed operator gives wrong gradients. Equal lengths are the work of a dense batch.
+        if len(set(case.lengths)) > 1:
+            raise NotImplementedError("PyTorch has no usable packed cuDNN path")
+        q, k, v = (tensor.unflatten(0, (len(case.lengths), -1)) for tensor in (x.q, x.k, x.v))
+        return _dense_sdpa(case, q, k, v).flatten(0, 1)
+
+
+def fa2(case: Workload, x: Inputs) -> Tensor:
+    """FlashAttention-2, as PyTorch ships it."""
+    if case.deterministic:
+        raise NotImplementedError("not timed in deterministic mode")
+    if (case.value_dim or case.dim) != case.dim:
+        raise NotImplementedError("FlashAttention-2 needs equal key and value sizes")
+    lengths = case.sequence_lengths
+    if len(lengths) * 128 * case.heads * case.dim >= 2**31:
+        raise NotImplementedError("its backward makes an illegal memory access at this batch size")
+    starts, longest = x.cu_seqlens, max(lengths)
+    window = {} if case.window is None else {"window_size_left": case.window, "window_size_right": 0}
+    out: Tensor = torch.ops.aten._flash_attention_forward(
+        x.q, x.k, x.v, starts, starts, longest, longest, case.dropout, case.causal, False, **window
+    )[0]
+    return out
+
+
+def fa3_is_installed() -> bool:
+    return importlib.util.find_spec("flash_attn_interface") is not None
+
+
+def fa3(case: Workload, x: Inputs) -> Tensor:
+    if case.dropout:
+        raise NotImplementedError("FlashAttention-3 has no dropout")
+    flash = importlib.import_module("flash_attn_interface")
+    options: dict[str, Any] = {"causal": case.causal, "deterministic": case.deterministic}
+    if case.window is not None:
+        options["window_size"] = (case.window, 0)
+    starts, longest = x.cu_seqlens, max(case.sequence_lengths)
+    if starts is None:
+        out: Tensor = flash.flash_attn_func(x.q, x.k, x.v, **options)
+    else:
+        out = flash.flash_attn_varlen_func(x.q, x.k, x.v, starts, starts, longest, longest, **options)
+    return out
+
+
+PEERS: dict[str, dict[str, Contender]] = {"cuda": {"cudnn": cudnn, "fa2": fa2, "fa3": fa3}, "cpu": {"sdpa": sdpa}}

@@ -1,0 +1,150 @@
+"""Checks and times the contenders on each case. No failure, even of the CUDA context, stops the later cases."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import clearhead
+from clearhead.cli.accuracy import Call
+from clearhead.cli.contenders import PEERS, Contender, keywords_of, ours
+from clearhead.cli.timing import Timer
+from clearhead.cli.workloads import Inputs, Workload
+
+OURS = "clearhead"
+
+# For each contender, either "forward_ms" and "backward_ms", or "error".
+Measurement = dict[str, dict[str, Any]]
+
+_SAMPLED_ROWS = 256
+_CHECK_SEED = 20240229
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    timer: Timer
+    peers: Sequence[str]
+    backend: str | None = None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]
+
+
+def check(case: Workload, x: Inputs, attend: Contender) -> list[str]:
+    """Runs the whole case, and holds one key head of the first, the longest and the last sequence to the accuracy rule.
+
+    There the output's gradient is zero but for evenly spread rows, so that the oracle needs those rows alone.
+    """
+    lengths, kv_heads = case.sequence_lengths, case.kv_heads or case.heads
+    group = case.heads // kv_heads
+    samples = {0: 0, lengths.index(max(lengths)): kv_heads // 2, len(lengths) - 1: kv_heads - 1}
+
+    def view(tensor: torch.Tensor, sequence: int, heads: int) -> torch.Tensor:
+        rows = tensor.detach().flatten(0, -3).narrow(0, sum(lengths[:sequence]), lengths[sequence])
+        return rows.narrow(1, samples[sequence] * heads, heads)[None]
+
+    grad, rows = x.grad.clone(), {}
+    for sequence in samples:
+        step = lengths[sequence] // _SAMPLED_ROWS | 1  # odd, to meet every place in a tile
+        rows[sequence] = torch.arange((lengths[sequence] - 1) % step, lengths[sequence], step, device=grad.device)
+        view(grad, sequence, group).zero_()[:, rows[sequence]] = view(x.grad, sequence, group)[:, rows[sequence]]
+
+    x = dataclasses.replace(x, seed=_CHECK_SEED)
+    out = attend(case, x)
+    dq, dk, dv = torch.autograd.grad(out, (x.q, x.k, x.v), grad)
+    results = {"out": out, "dq": dq, "dk": dk, "dv": dv}
+    faults = [f"{name}: not finite" for name, result in results.items() if not result.isfinite().all()]
+    for sequence, key_head in samples.items():
+        q, grad_out, out_rows, dq_rows = (view(t, sequence, group)[:, rows[sequence]] for t in (x.q, grad, out, dq))
+        k, v, dk_rows, dv_rows = (view(t, sequence, 1) for t in (x.k, x.v, dk, dv))
+        keywords = keywords_of(case, x) | {"layout": "bshd", "cu_seqlens_q": None, "align": "top_left"}
+        keywords |= {"query_positions": rows[sequence], "sequence_offset": sequence, "head_offset": key_head * group}
+        found = Call(q, k, v, keywords, grad_out).faults({"out": out_rows, "dq": dq_rows, "dk": dk_rows, "dv": dv_rows})
+        faults += [f"in a sample of sequence {sequence}, key head {key_head}: {fault}" for fault in found]
+    return faults
+
+
+def passes(
+    forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor], grad: torch.Tensor
+) -> dict[str, Callable[[], object]]:
+    """The two calls to time, each run once."""
+    backward = functools.partial(torch.autograd.grad, forward(), inputs, grad, retain_graph=True)
+    backward()
+    if grad.is_cuda:
+        torch.cuda.synchronize()
+    return {"forward_ms": forward, "backward_ms": backward}
+
+
+def measure(case: Workload, settings: Settings) -> Measurement:
+    x = case.make_inputs(settings.timer.device)
+    contenders: dict[str, Contender] = {OURS: functools.partial(ours, backend=settings.backend)}
+    contenders |= {name: PEERS[settings.timer.device][name] for name in settings.peers}
+    results: Measurement = {name: {} for name in contenders}
+    calls = {}
+    for name, attend in contenders.items():
+        try:
+            with warnings.catch_warnings():
+                if name == OURS:
+                    plan = clearhead.explain(x.q, x.k, x.v, **keywords_of(case, x), backend=settings.backend)
+                    results[name]["backend"] = plan.backend
+                else:
+                    warnings.simplefilter("ignore")  # SDPA warns of each kernel that it passes over
+                # A peer has its own dropout mask. An inaccurate peer still counts, or we would win by default.
+                faults = check(case, x, attend) if name == OURS or not case.dropout else []
+                if faults and name == OURS:
+                    results[name]["error"] = "wrong result " + "\n".join(faults[:4])
+                    continue
+                if faults:
+                    results[name]["warning"] = faults[0].splitlines()[0]
+                for phase, call in passes(functools.partial(attend, case, x), (x.q, x.k, x.v), x.grad).items():
+                    calls[name, phase] = call
+        except (RuntimeError, ValueError, ImportError, AssertionError) as error:
+            if _device_is_lost(settings):
+                raise RuntimeError(f"{name} left the CUDA context unusable: {first_line(error)}") from error
+            results[name]["error"] = first_line(error)
+    for (name, phase), milliseconds in settings.timer.compare(calls).items():
+        results[name][phase] = round(milliseconds, 4)
+    return results
+
+
+def _device_is_lost(settings: Settings) -> bool:
+    try:
+        if settings.timer.device == "cuda":
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _attempt(case: Workload, settings: Settings) -> tuple[Measurement, bool]:
+    """Also says whether this process can go on."""
+    try:
+        return measure(case, settings), True
+    except RuntimeError as error:
+        return {OURS: {"error": first_line(error)}}, not _device_is_lost(settings)
+
+
+def measure_all(cases: Sequence[Workload], settings: Settings) -> Iterator[tuple[Workload, Measurement]]:
+    """Works in this process until its CUDA context is lost, and from then on in fresh ones."""
+    remaining = list(cases)
+    healthy = True
+    while remaining and healthy:
+        result, healthy = _attempt(remaining[0], settings)
+        yield remaining.pop(0), result
+    while remaining:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            healthy = True
+            while remaining and healthy:
+                try:
+                    result, healthy = process.submit(_attempt, remaining[0], settings).result()
+                except BrokenExecutor:
+                    result, healthy = {OURS: {"error": "the process that ran this case died"}}, False
+                yield remaining.pop(0), result

@@ -1,0 +1,160 @@
+"""Benchmark cases: self-attention on random data, from the built-in lists or a user's file."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DATA = Path(__file__).with_name("data")
+FORMAT = 1
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+
+
+@dataclasses.dataclass
+class Inputs:
+    """q, k and v are bshd, or thd where cu_seqlens is set."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad: Tensor
+    cu_seqlens: Tensor | None
+    seed: int | None = None  # of Clearhead's dropout
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Dense, with `batch` and `seq`, or packed, with `lengths`. `window` counts the keys left of a causal query."""
+
+    name: str
+    group: str = "custom"
+    heads: int
+    dim: int
+    batch: int | None = None
+    seq: int | None = None
+    lengths: list[int] | None = None
+    kv_heads: int | None = None
+    value_dim: int | None = None
+    dtype: str = "bf16"
+    causal: bool = False
+    window: int | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        def require(field: str, holds: bool, wanted: str) -> None:
+            if not holds:
+                raise ValueError(f"{field} is {getattr(self, field)!r}; make it {wanted}")
+
+        def counts(value: Any, least: int = 1) -> bool:
+            return type(value) is int and value >= least
+
+        for field in ("name", "group"):
+            require(field, isinstance(getattr(self, field), str), "a string")
+        for field in ("causal", "deterministic"):
+            require(field, isinstance(getattr(self, field), bool), "true or false")
+        for field in ("heads", "dim", *(("batch", "seq") if self.lengths is None else ())):
+            require(field, counts(getattr(self, field)), "a positive integer")
+        for field in ("kv_heads", "value_dim"):
+            require(field, getattr(self, field) is None or counts(getattr(self, field)), "a positive integer")
+        if self.lengths is not None:
+            valid = isinstance(self.lengths, list) and bool(self.lengths) and all(map(counts, self.lengths))
+            require("lengths", valid, "a list of positive integers")
+            require("lengths", self.batch is None and self.seq is None, "absent, or leave out batch and seq")
+        require("kv_heads", self.heads % (self.kv_heads or 1) == 0, f"a divisor of heads, {self.heads}")
+        require("dtype", str(self.dtype).lower() in _DTYPES, "bf16, fp16 or fp32")
+        require("dropout", type(self.dropout) in (int, float) and 0 <= self.dropout < 1, "at least 0 and below 1")
+        require("window", self.window is None or (counts(self.window, 0) and self.causal), "0 or more, with causal")
+
+    @property
+    def sequence_lengths(self) -> list[int]:
+        return self.lengths or [self.seq or 0] * (self.batch or 0)
+
+    def flops(self) -> float:
+        """Of the visible scores in both passes. The backward counts as 2.5 forwards."""
+
+        def scores(length: int) -> int:
+            if not self.causal:
+                return length * length
+            width = length if self.window is None else min(length, self.window + 1)
+            return width * (width + 1) // 2 + (length - width) * width
+
+        total = sum(map(scores, self.sequence_lengths))
+        return 3.5 * 2 * total * self.heads * (self.dim + (self.value_dim or self.dim))
+
+    def make_inputs(self, device: str) -> Inputs:
+        lengths = self.sequence_lengths
+        lead = (sum(lengths),) if self.lengths else (len(lengths), lengths[0])
+        kv_heads, value_dim = self.kv_heads or self.heads, self.value_dim or self.dim
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(heads: int, dim: int) -> Tensor:
+            return torch.randn(*lead, heads, dim, device=device, dtype=_DTYPES[self.dtype.lower()], generator=generator)
+
+        starts = [0, *itertools.accumulate(lengths)]
+        return Inputs(
+            normal(self.heads, self.dim).requires_grad_(),
+            normal(kv_heads, self.dim).requires_grad_(),
+            normal(kv_heads, value_dim).requires_grad_(),
+            normal(self.heads, value_dim),
+            torch.tensor(starts, device=device, dtype=torch.int32) if self.lengths else None,
+        )
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if isinstance(document, dict) and document.get("format") != FORMAT:
+        raise ValueError(f"{path} has format {document.get('format')!r}; this release reads format {FORMAT}")
+    entries = document.get("cases") if isinstance(document, dict) else document
+    if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError(f'{path} has no cases; write {{"format": {FORMAT}, "cases": [{{"name": ...}}, ...]}}')
+
+    fields = [field.name for field in dataclasses.fields(Workload)]
+    workloads: dict[str, Workload] = {}
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}, case {number}"
+        if unknown := sorted(entry.keys() - fields):
+            raise ValueError(f"{where}: unknown field {unknown[0]!r}; the fields are {', '.join(fields)}")
+        try:
+            workload = Workload(**(dict.fromkeys(("name", "heads", "dim")) | entry))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        if workloads.setdefault(workload.name, workload) is not workload:
+            raise ValueError(f"{where}: name {workload.name!r} is taken; give each case its own")
+    return list(workloads.values())
+
+
+def gpu_workloads() -> list[Workload]:
+    return read_workloads(DATA / "gpu_cases.json")
+
+
+def cpu_workloads() -> list[Workload]:
+    # Few heads at 8192, where PyTorch's dropout stores every score several times.
+    shapes = ((16, 128, 8), (4, 512, 8), (1, 2048, 8), (1, 8192, 2))
+    return [
+        Workload(
+            name=f"{dtype}-d{dim}-{seq}" + "-causal" * causal + "-dropout" * bool(dropout),
+            group="dropout" if dropout else dtype,
+            batch=batch,
+            seq=seq,
+            heads=heads,
+            dim=dim,
+            dtype=dtype,
+            causal=causal,
+            dropout=dropout,
+        )
+        for dropout, dtype, dim, (batch, seq, heads), causal in itertools.product(
+            (0.0, 0.1), ("fp32", "bf16"), (64, 128), shapes, (False, True)
+        )
+    ]

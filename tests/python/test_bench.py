@@ -1,0 +1,138 @@
+"""`clearhead bench`: its report, its check of each result, its ratios and its refusals. No time is asserted."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from clearhead.cli import bench, contenders, main, measure, ratios, workloads
+from clearhead.cli.workloads import Workload
+
+CASES = [
+    {"name": "dense", "batch": 2, "seq": 600, "heads": 4, "kv_heads": 2, "dim": 64, "causal": True},
+    {"name": "packed", "group": "other", "lengths": [30, 530, 1], "heads": 2, "dim": 64, "dropout": 0.1},
+    {"name": "window", "batch": 1, "seq": 99, "heads": 1, "dim": 64, "causal": True, "window": 9, "dtype": "Float16"},
+]
+
+
+@pytest.fixture
+def bench_file(tmp_path):
+    def run(document, *flags):
+        (tmp_path / "cases.json").write_text(json.dumps(document), encoding="utf-8-sig")
+        output = tmp_path / "new" / "report.json"
+        code = main(["bench", "--cases", str(tmp_path / "cases.json"), "--output", str(output), "--rounds=1", *flags])
+        return code, json.loads(output.read_text())
+
+    return run
+
+
+def test_report_has_every_case_and_contender(bench_file, device, capsys):
+    flags, peer = (["--backend", "cpu"], "sdpa") if device == "cpu" else (["--peers", "fa2"], "fa2")
+    code, report = bench_file({"format": 1, "cases": CASES}, *flags)
+    assert (code, report["format"], list(report["cases"])) == (0, 1, ["dense", "packed", "window"])
+    assert all(result["clearhead"]["backward_ms"] > 0 for result in report["cases"].values())
+    assert report["cases"]["dense"][peer].keys() == {"forward_ms", "backward_ms"}
+    assert "fastest peer" in capsys.readouterr().out
+
+
+def test_names_and_groups_select_cases(bench_file):
+    _, report = bench_file(CASES, "other", "window", "--backend=cpu", "--peers=none")
+    assert {name: list(result) for name, result in report["cases"].items()} == {
+        "packed": ["clearhead"],
+        "window": ["clearhead"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("broken", "mistake"),
+    [("dense", {"causal": False}), ("packed", {"seed": 1}), ("dense", {"scale": 0.13})],
+    ids=["visibility", "dropout_mask", "scale"],
+)
+def test_a_wrong_result_is_not_timed_and_stops_nothing(broken, mistake, bench_file, monkeypatch):
+    right = contenders.keywords_of
+    monkeypatch.setattr(
+        contenders, "keywords_of", lambda case, x: right(case, x) | (mistake if case.name == broken else {})
+    )
+    code, report = bench_file(CASES, "--backend=cpu", "--peers=none")
+    failed = report["cases"].pop(broken)["clearhead"]
+    assert code == 1
+    assert failed["error"].startswith("wrong result")
+    assert "forward_ms" not in failed
+    assert all("forward_ms" in result["clearhead"] for result in report["cases"].values())
+
+
+def test_cases_after_a_lost_device_run_in_a_new_process(bench_file, monkeypatch):
+    def fault(*_, **__):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(measure, "ours", fault)
+    monkeypatch.setattr(measure, "_device_is_lost", lambda _: True)
+    code, report = bench_file(CASES, "dense", "window", "--backend=cpu", "--peers=none")
+    assert code == 1
+    assert "illegal memory access" in report["cases"]["dense"]["clearhead"]["error"]
+    assert "forward_ms" in report["cases"]["window"]["clearhead"]
+
+
+@pytest.mark.parametrize(
+    ("document", "flags", "message"),
+    [
+        ({"format": 2, "cases": CASES}, [], "has format 2"),
+        ([], [], "has no cases"),
+        ([CASES[0] | {"head": 1}], [], "case 1: unknown field 'head'"),
+        ([CASES[0] | {"seq": "600"}], [], "seq is '600'"),
+        ([CASES[0] | {"kv_heads": 3}], [], "kv_heads is 3"),
+        ([CASES[1] | {"window": 3}], [], "window is 3"),
+        ([{"name": "x", "dim": 8}], [], "heads is None"),
+        ([CASES[0], CASES[0]], [], "case 2: name 'dense' is taken"),
+        (CASES, ["dens"], "no case or group is named 'dens'"),
+        (CASES, ["--peers=fa4"], "--peers is 'fa4'"),
+        (CASES, ["--rounds=0"], "--rounds is 0"),
+    ],
+)
+def test_bad_input_is_named(document, flags, message, bench_file, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bench_file(document, *flags)
+    assert message in capsys.readouterr().err
+
+
+def times(forward, backward):
+    return {"forward_ms": forward, "backward_ms": backward}
+
+
+def test_ratios_are_to_the_fastest_peer_that_ran():
+    first = {"clearhead": times(1, 1), "cudnn": times(1, 5), "fa2": times(3, 1), "fa3": {"error": "no dropout"}}
+    second = {"clearhead": times(1, 1), "cudnn": times(8, 8)}
+    failed = {"clearhead": {"error": "wrong"}, "cudnn": times(8, 8)}
+    assert ratios.ratio(first) == 2
+    assert ratios.mean_ratio([first, second]) == "4.00"
+    assert ratios.mean_ratio([first, second, failed], "fa2") == "2.00 (1 of 3)"
+
+
+def test_recorded_times_apply_only_to_their_gpu_and_shape():
+    case = workloads.gpu_workloads()[0]
+    namesake = Workload(name=case.name, batch=1, seq=8, heads=1, dim=8)
+    assert bench.recorded_fa3("NVIDIA H100 80GB HBM3", [case])[case.name]["recorded"]
+    assert bench.recorded_fa3("NVIDIA H100 80GB HBM3", [namesake]) == {}
+    assert bench.recorded_fa3("NVIDIA H100 PCIe", [case]) == {}
+
+
+def test_flops_count_visible_scores():
+    visible = int(torch.ones(50, 50).tril().triu(-9).sum())
+    case = Workload(name="x", batch=2, seq=50, heads=3, dim=8, value_dim=4, causal=True, window=9)
+    assert math.isclose(case.flops(), 3.5 * 2 * (2 * 3 * visible) * (8 + 4))
+
+
+def test_report_script_makes_the_table_and_the_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    result = {"clearhead": times(1, 2), "fa2": times(3, 6), "fa3": times(2, 4) | {"recorded": True}}
+    report = {"format": 1, "gpu": "NVIDIA H100 80GB HBM3", "cases": {"d128-4k": result}}
+    (tmp_path / "h100.json").write_text(json.dumps(report))
+    script = Path(__file__).parents[2] / "benchmarks" / "report.py"
+    command = [sys.executable, script, tmp_path / "h100.json", "--chart", tmp_path / "chart.svg"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "| d128-4k | **3.000** | - | 9.000 | 6.000† | 2.00 | 641 | 80% |" in output
+    assert "FA3 (recorded)" in (tmp_path / "chart.svg").read_text()

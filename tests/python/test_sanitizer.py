@@ -1,0 +1,47 @@
+"""Small cases that reach each kind of kernel. The sanitizer marker selects them and the bad lengths:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --kernel-name kns=clearhead \
+        python -m pytest tests/python -m sanitizer --backend hopper
+
+Without the cache each tensor is an allocation of its own, so the sanitizer sees an overrun.
+"""
+
+import pytest
+import torch
+from cases import Case, assert_accurate, named, run
+
+from clearhead.cli.accuracy import Call
+
+PACKED = Case(pack=(130, 0, 1, 70), causal=True, heads=2, kv_heads=1)
+PADDED = Case(batch=2, queries=70, keys=135, lengths_q=(70, 9), lengths_kv=(100, 135))
+
+
+def on_cpu(x):
+    return x.detach().cpu().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
+
+
+@pytest.mark.sanitizer
+@named(
+    {
+        "dense-d64": Case(queries=257, heads=1),
+        "dense-d128": Case(queries=257, heads=1, dim=128, causal=True, dtype=torch.float16),
+        "packed-d64": PACKED.but(dropout=0.1, lengths_q=(129, 0, 1, 3), tail=3),
+        "packed-d128": PACKED.but(dim=128, dropout=0.1, grad_lse=True),
+        "packed-d256": PACKED.but(dim=256, window=(40, 0), sinks=torch.float32, max_logit=True),
+        "deterministic-d192-v128": PACKED.but(dim=192, value_dim=128, deterministic=True),
+        "softcap-alibi-d40": PADDED.but(dim=40, softcap=5.0, alibi="bh", chunk=50),
+        "mask-bias": PADDED.but(dim=128, mask="b1qk", bias="1hqk", dropout=0.1),
+        "copies": PADDED.but(dim=33, memory="offset1", grad_memory="every_other"),
+        "one-token": Case(batch=150, queries=1, dim=128),
+        "decoding": Case(batch=2, queries=1, keys=2100, lengths_kv=(2100, 77), dim=128, kv_heads=1),
+        "fp32": PACKED.but(dtype=torch.float32),
+        "d512": PACKED.but(dim=512),
+    }
+)
+def test_small_case(case, gpu_target):
+    call = case.build(gpu_target.device)
+    results = {name: x.cpu() for name, x in run(call, gpu_target).items()}
+    # The oracle stays on the CPU, where the sanitizer does not slow it.
+    q, k, v, grad_out, grad_lse = map(on_cpu, (call.q, call.k, call.v, call.grad_out, call.grad_lse))
+    keywords = {name: on_cpu(x) for name, x in call.keywords.items()}
+    assert_accurate(Call(q, k, v, keywords, grad_out, grad_lse), results, case)
