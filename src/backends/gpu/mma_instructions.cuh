@@ -1,0 +1,148 @@
+// The sm_80 instructions behind the mma.sync kernels. They take 32-bit shared-memory addresses, which CuTe's
+// wrappers do not, so that a swizzle is one XOR on an address.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/portable.hpp"
+
+namespace clearhead::detail::gpu::mma {
+
+using Bfloat16 = __nv_bfloat16;
+using Float16 = __half;
+
+template <DType kDType>
+using Element = std::conditional_t<kDType == DType::float32, float,
+                                   std::conditional_t<kDType == DType::float16, Float16, Bfloat16>>;
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+__device__ __forceinline__ int thread_index() {
+  return static_cast<int>(threadIdx.x);
+}
+__device__ __forceinline__ int lane_index() {
+  return thread_index() % kWarpSize;
+}
+
+/// The shuffle tells the compiler that all lanes agree.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kWholeWarp, thread_index() / kWarpSize, 0);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The block's dynamic shared memory.
+template <class Layout>
+__device__ __forceinline__ Layout& dynamic_shared() {
+  extern __shared__ __align__(128) std::byte dynamic_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_bytes);
+}
+
+template <class Value>
+__device__ __forceinline__ Value& shared_value(uint32_t address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
+/// Starts a copy to shared memory. Unless `present`, it reads nothing and writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool present) {
+  if constexpr (kBytes == 16) {
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+                 :
+                 : "r"(destination), "l"(source), "r"(static_cast<uint32_t>(present))
+                 : "memory");
+  } else {
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, absent; }"
+                 :
+                 : "r"(destination), "l"(source), "r"(static_cast<uint32_t>(present)), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+/// Closes a group of copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// A block barrier, after which all groups of copies but the last kPending are visible to every thread.
+template <int kPending = 0>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+  __syncthreads();
+}
+
+/// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8.
+template <bool kTranspose>
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+#define CLEARHEAD_MMA(shape_and_types)                                                                       \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/// c (16 x 8) += a (16 rows of 32 bytes) times b (8 rows of 32 bytes) transposed. Floats count as TF32.
+template <class T>
+__device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, Bfloat16>) {
+    CLEARHEAD_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    CLEARHEAD_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    CLEARHEAD_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  }
+}
+
+#undef CLEARHEAD_MMA
+
+/// Rounds two floats to a 16-bit type. With kRectify, negative values become zero.
+template <class T, bool kRectify = false>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t word = 0;
+  if constexpr (std::is_same_v<T, Bfloat16> && kRectify) {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (kRectify) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+__device__ __forceinline__ float2 unpack(uint32_t word) {
+  if constexpr (std::is_same_v<T, Bfloat16>) {
+    return {__uint_as_float(word << 16U), __uint_as_float(word & 0xFFFF0000U)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  }
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+}  // namespace clearhead::detail::gpu::mma

@@ -1,0 +1,344 @@
+// A block takes 16 rows, made of a key head's query heads and their queries, over one share of the visible keys. Its
+// warps divide each tile of keys among them. A second kernel merges the shares.
+#include "backends/gpu/split_keys.hpp"
+
+#include "backends/gpu/launch.hpp"
+#include "backends/gpu/mma_scores.cuh"
+#include "backends/gpu/mma_softmax.cuh"
+#include "backends/gpu/unused_rows.cuh"
+
+namespace clearhead::detail::gpu {
+namespace {
+
+using namespace mma;
+
+constexpr int kRows = 16;
+constexpr int kWarpKeys = 16;
+constexpr int kLargestDim = 256;
+constexpr int kRingBytes = 64 * 1024;
+constexpr int kResidentBlocks = 3;
+
+struct Share {
+  float max;
+  float sum;  // of exp(score - max)
+};
+
+struct Arguments {
+  Params params;
+  ForwardTensors tensors;
+  ScoreConstants constants;
+  int row_blocks;
+  int splits;
+  Share* shares;  // [row_index][split]
+  float* sums;    // [row_index][split][value_dim], of exp(score - max) * value
+};
+
+__device__ __forceinline__ float relative_weight(float max, float largest) {
+  return fast_exp2((max - largest) * kLog2E);
+}
+
+template <class T, int kDim>
+class ShareBlock {
+ public:
+  static constexpr int kWarps = kDim == kLargestDim ? 2 : 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+
+ private:
+  static constexpr int kKeys = kWarps * kWarpKeys;
+  using QueryTile = SharedTile<T, kRows, kDim>;
+  using KeyTile = SharedTile<T, kKeys, kDim>;
+  using Scores = WarpTile<kRows, kWarpKeys>;
+  using Output = WarpTile<kRows, kDim>;
+  static constexpr int kStages = kRingBytes / (2 * KeyTile::kBytes);
+
+ public:
+  struct Shared {
+    union {
+      std::byte ring[kStages][2][KeyTile::kBytes];
+      float sums[kWarps][kRows][kDim + 8];  // padded against bank conflicts
+    };
+    std::byte queries[QueryTile::kBytes];
+    Share shares[kWarps][kRows];
+  };
+
+  __device__ ShareBlock(const Arguments& arguments, Shared& shared)
+      : arguments_(arguments), params_(arguments.params), shared_(shared), warp_(warp_index()) {
+    // Neighbouring blocks read the same keys, or those of neighbouring heads.
+    auto rest = static_cast<int>(blockIdx.x);
+    first_row_ = rest % arguments.row_blocks * kRows;
+    rest /= arguments.row_blocks;
+    key_head_ = rest % params_.keys.heads;
+    rest /= params_.keys.heads;
+    split_ = rest % arguments.splits;
+    index_ = rest / arguments.splits;
+  }
+
+  __device__ __forceinline__ void run() {
+    if (!lengths_valid(params_, index_)) return;
+    const Sequence sequence = sequence_of(params_, index_);
+    rows_ = lesser(sequence.queries.length * params_.group() - first_row_, kRows);
+    if (rows_ <= 0) return;
+
+    const Visibility visibility(params_.band, sequence);
+    const Range queries{row_at(0).query, row_at(rows_ - 1).query + 1};
+    const Range seen_by_all = visibility.keys_of_all(queries);
+    const Range visible = visibility.keys_of_any(queries).tiles(kKeys);
+    const auto boundary = [&](int64_t split) {
+      return visible.begin + static_cast<int>(split * visible.size() / arguments_.splits);
+    };
+    const Range tiles{boundary(split_), boundary(split_ + 1)};
+
+    const GlobalRows<T> keys(params_.k, index_, key_head_, 0, sequence.keys.length, params_.key_dim);
+    const GlobalRows<T> values(params_.v, index_, key_head_, 0, sequence.keys.length, params_.value_dim);
+    const auto ring = [&](unsigned tile, int part) {
+      return KeyTile{shared_address(shared_.ring[tile % kStages][part])};
+    };
+    const auto fetch = [&](int tile) {
+      if (tile < tiles.end) {
+        ring(tile, 0).template load_async<kThreads>(keys.from(tile * kKeys));
+        ring(tile, 1).template load_async<kThreads>(values.from(tile * kKeys));
+      }
+      commit_copies();
+    };
+    fetch_queries();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) fetch(tiles.begin + stage);
+
+    const ScoreRow lane_rows[] = {row_at(lesser(Scores::row(0), rows_ - 1)), row_at(lesser(Scores::row(1), rows_ - 1))};
+    const auto lane_row = [&](int i) { return lane_rows[i]; };
+    OnlineSoftmax<kRows, true> softmax(1);
+    Output out{};
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      await_copies<kStages - 1>();
+      const int first_key = tile * kKeys + warp_ * kWarpKeys;
+      const ScorePlace<decltype(lane_row)> place{index_, first_key, sequence.keys.length, sequence.shift(), lane_row};
+      Scores scores{};
+      multiply<T, kDim>(scores, rows_of<Factor::left>(query_tile(), 0),
+                        rows_of<Factor::right>(ring(tile, 0), warp_ * kWarpKeys));
+      change_scores(scores, params_, arguments_.constants, place, params_.mask.data != nullptr, IgnoreSlope{});
+      if (!seen_by_all.covers({first_key, first_key + kWarpKeys})) hide_by_position(scores, visibility, place);
+      softmax.update(scores, out);
+      multiply<T, kWarpKeys>(out, RegisterOperand<T, Scores>{scores},
+                             columns_of<Factor::right>(ring(tile, 1), 0, warp_ * kWarpKeys));
+      __syncthreads();
+      fetch(tile + kStages);
+    }
+    await_copies();
+    write_share(softmax, out);
+  }
+
+ private:
+  __device__ __forceinline__ QueryTile query_tile() const {
+    return {shared_address(shared_.queries)};
+  }
+
+  __device__ __forceinline__ ScoreRow row_at(int row) const {
+    const int group = params_.group();
+    return {key_head_ * group + (first_row_ + row) % group, (first_row_ + row) / group};
+  }
+
+  __device__ __forceinline__ void fetch_queries() const {
+    constexpr int kLanesPerRow = kThreads / kRows;
+    const int row = thread_index() / kLanesPerRow;
+    const ScoreRow place = row_at(row);
+    const T* source = params_.q.at<T>(index_, place.head, place.query);
+    for (int column = thread_index() % kLanesPerRow * kPerChunk<T>; column < kDim;
+         column += kLanesPerRow * kPerChunk<T>) {
+      copy_async<kChunkBytes>(query_tile().at(row, column), source + column, row < rows_ && column < params_.key_dim);
+    }
+  }
+
+  /// Merges the warps' results into the block's.
+  __device__ __forceinline__ void write_share(const OnlineSoftmax<kRows, true>& softmax, Output& out) const {
+    const PartialRow partial[] = {softmax.finish(0), softmax.finish(1)};
+    out.for_each([&](float value, int i, int j) {
+      shared_.sums[warp_][Output::row(i)][Output::column(j)] = value * partial[i].weight;
+      if (j == 0 && Output::first_column() == 0)
+        shared_.shares[warp_][Output::row(i)] = {partial[i].max, partial[i].sum};
+    });
+    __syncthreads();
+
+    for (int row = warp_; row < rows_; row += kWarps) {
+      Share merged{-FLT_MAX, 0};
+      float weights[kWarps];
+      for (int warp = 0; warp < kWarps; ++warp) merged.max = fmaxf(merged.max, shared_.shares[warp][row].max);
+      for (int warp = 0; warp < kWarps; ++warp) {
+        weights[warp] = relative_weight(shared_.shares[warp][row].max, merged.max);
+        merged.sum += weights[warp] * shared_.shares[warp][row].sum;
+      }
+      const ScoreRow place = row_at(row);
+      const int64_t slot = params_.row_index(index_, place.head, place.query) * arguments_.splits + split_;
+      if (lane_index() == 0) arguments_.shares[slot] = merged;
+      for (int column = lane_index(); column < params_.value_dim; column += kWarpSize) {
+        float sum = 0;
+        for (int warp = 0; warp < kWarps; ++warp) sum += weights[warp] * shared_.sums[warp][row][column];
+        arguments_.sums[slot * params_.value_dim + column] = sum;
+      }
+    }
+  }
+
+  const Arguments& arguments_;
+  const Params& params_;
+  Shared& shared_;
+  const int warp_;
+  int first_row_;
+  int key_head_;
+  int split_;
+  int index_;     // of the sequence
+  int rows_ = 0;  // in use
+};
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(ShareBlock<T, kDim>::kThreads, kResidentBlocks)
+    share_kernel(const __grid_constant__ Arguments arguments) {
+  ShareBlock<T, kDim>(arguments, dynamic_shared<typename ShareBlock<T, kDim>::Shared>()).run();
+}
+
+constexpr int kMergeWarps = 8;
+constexpr int kMergeColumns = 32;  // of one row, for each warp: 8 lanes side by side, over 4 shares at once
+
+/// One warp merges some columns of one used row.
+__device__ void merge_shares(const Arguments& arguments, int sequence, int head, int query, int first_column) {
+  const Params& params = arguments.params;
+  const int64_t row = params.row_index(sequence, head, query);
+  const Share* shares = arguments.shares + row * arguments.splits;
+  const int column = first_column + lane_index() % 8 * 4;
+
+  Share merged{-FLT_MAX, 0};
+  for (int split = lane_index(); split < arguments.splits; split += kWarpSize) {
+    merged.max = fmaxf(merged.max, shares[split].max);
+  }
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    merged.max = fmaxf(merged.max, __shfl_xor_sync(kWholeWarp, merged.max, distance));
+  }
+
+  float sums[4] = {};
+  const float* first =
+      arguments.sums + row * arguments.splits * params.value_dim + lesser(column, params.value_dim - 4);
+#pragma unroll 8
+  for (int split = lane_index() / 8; split < arguments.splits; split += 4) {
+    const float4 part = *reinterpret_cast<const float4*>(first + split * params.value_dim);
+    const float weight = relative_weight(shares[split].max, merged.max);
+    merged.sum += weight * shares[split].sum;
+    sums[0] += weight * part.x;
+    sums[1] += weight * part.y;
+    sums[2] += weight * part.z;
+    sums[3] += weight * part.w;
+  }
+  for (int distance = 8; distance < kWarpSize; distance *= 2) {
+    merged.sum += __shfl_xor_sync(kWholeWarp, merged.sum, distance);
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  }
+
+  const FinishedRow<float> finished =
+      finish_row(merged.max, merged.sum, head_value(params.sinks, sequence, head, -kInfinity<float>));
+  if (lane_index() >= 8 || column >= params.value_dim) return;
+  const Rows& out = arguments.tensors.out;
+  for (int i = 0; i < 4; ++i) {
+    store_float(out.data, params.dtype, out.offset(sequence, head, query) + column + i, sums[i] * finished.normaliser);
+  }
+  if (column != 0) return;
+  static_cast<float*>(arguments.tensors.lse)[row] = finished.lse;
+  static_cast<RowStatistics<float>*>(arguments.tensors.statistics)[row] = finished.statistics;
+}
+
+__host__ __device__ int64_t merge_items(const Params& params) {
+  return params.row_count() * ceil_div(params.value_dim, kMergeColumns);
+}
+
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize) merge_kernel(const __grid_constant__ Arguments arguments) {
+  const Params& params = arguments.params;
+  const WarpShare share{static_cast<int>(blockIdx.x) * kMergeWarps + warp_index(),
+                        static_cast<int>(gridDim.x) * kMergeWarps};
+  if (params.ragged()) {
+    const bool valid = block_checks_lengths(params);
+    fill_unused_results(params, arguments.tensors, valid, share);
+    if (!valid) return;
+  }
+  const int pieces = ceil_div(params.value_dim, kMergeColumns);
+  for (int64_t item = share.index; item < merge_items(params); item += share.count) {
+    const int64_t row = item / pieces;
+    const auto unit = static_cast<int>(row / params.queries.rows);
+    const auto query = static_cast<int>(row % params.queries.rows);
+    const int sequence = unit / params.queries.heads;
+    if (query >= extent_of(params.queries, sequence).length) continue;
+    merge_shares(arguments, sequence, unit % params.queries.heads, query,
+                 static_cast<int>(item % pieces) * kMergeColumns);
+  }
+}
+
+int row_blocks(const Params& params) {
+  return ceil_div(params.queries.rows * params.group(), kRows);
+}
+
+int64_t unsplit_blocks(const Params& params) {
+  return int64_t{params.batch} * params.keys.heads * row_blocks(params);
+}
+
+/// Either one wave of blocks, or enough waves that an uneven last one matters little.
+int split_count(const Params& params, const Machine& machine) {
+  constexpr int kWaves = 4;
+  const int64_t wave = int64_t{machine.multiprocessors} * kResidentBlocks;
+  const int64_t blocks = unsplit_blocks(params);
+  const bool one_wave = blocks * kWaves <= wave;
+  const int64_t wanted = one_wave ? wave / blocks : ceil_div(kWaves * wave, blocks);
+  const int fewest_keys = one_wave ? 128 : 512;
+  return static_cast<int>(lesser<int64_t>(wanted, ceil_div(params.keys.rows, fewest_keys)));
+}
+
+Arguments lay_out(const Params& params, const ForwardTensors& tensors, const Machine& machine,
+                  WorkspaceCursor& workspace) {
+  const int splits = split_count(params, machine);
+  auto* shares = workspace.take<Share>(params.row_count() * splits);
+  auto* sums = workspace.take<float>(params.row_count() * splits * params.value_dim);
+  return {params, tensors, ScoreConstants(params), row_blocks(params), splits, shares, sums};
+}
+
+template <class T, int kDim = 64>
+void launch_shares(Arguments& arguments, const Launch& launch) {
+  const Params& params = arguments.params;
+  if constexpr (kDim < kLargestDim) {
+    if (greater(params.key_dim, params.value_dim) > kDim) return launch_shares<T, 2 * kDim>(arguments, launch);
+  }
+  using Block = ShareBlock<T, kDim>;
+  launch_kernel(reinterpret_cast<const void*>(&share_kernel<T, kDim>),
+                {unsplit_blocks(params) * arguments.splits, Block::kThreads, sizeof(typename Block::Shared)}, arguments,
+                launch, "attending to split keys");
+}
+
+}  // namespace
+
+bool should_split_keys(const Params& params, const Machine& machine) {
+  constexpr int kFewestKeys = 256;
+  constexpr int kMostQueries = 64;
+  if (params.deterministic || params.packed || params.dropout.rate > 0 || size_of(params.dtype) != 2 ||
+      greater(params.key_dim, params.value_dim) > kLargestDim || params.row_count() == 0 ||
+      params.keys.rows < kFewestKeys || params.queries.rows > kMostQueries) {
+    return false;
+  }
+  // Past kRows queries the keys are read more often than unsplit, which pays only on a mostly idle GPU.
+  return unsplit_blocks(params) <= (params.queries.rows <= kRows ? kMaxRows : machine.multiprocessors);
+}
+
+size_t split_keys_workspace(const Params& params, const Machine& machine) {
+  WorkspaceCursor workspace;
+  lay_out(params, {}, machine, workspace);
+  return workspace.used();
+}
+
+void split_keys_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
+  WorkspaceCursor workspace(launch.workspace);
+  Arguments arguments = lay_out(params, tensors, launch.machine, workspace);
+  if (params.dtype == DType::bfloat16) {
+    launch_shares<Bfloat16>(arguments, launch);
+  } else {
+    launch_shares<Float16>(arguments, launch);
+  }
+  const int64_t blocks =
+      lesser<int64_t>(ceil_div<int64_t>(merge_items(params), kMergeWarps), 4 * launch.machine.multiprocessors);
+  merge_kernel<<<static_cast<unsigned>(blocks), kMergeWarps * kWarpSize, 0, static_cast<cudaStream_t>(launch.stream)>>>(
+      arguments);
+  check(cudaGetLastError(), "merging split keys");
+}
+
+}  // namespace clearhead::detail::gpu
