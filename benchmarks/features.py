@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -44,9 +45,9 @@ def normal(*shape: int, requires_grad: bool = False) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16, requires_grad=requires_grad)
 
 
-def sdpa_on(kernel: str, *inputs: Tensor, **keywords: Any) -> Tensor:
+def sdpa_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
     with sdpa_kernel(KERNELS[kernel]):
-        return sdpa(*inputs, **keywords)
+        return sdpa(q, k, v, **keywords)
 
 
 @contextlib.contextmanager
@@ -62,7 +63,7 @@ def noting_failure(figures: Figures, name: str) -> Iterator[None]:
 def time_training(forwards: Mapping[str, Forward], inputs: Callable[[str], list[Tensor]], grad: Tensor) -> Figures:
     """Each one's times, and their sum over that of the first."""
     figures: Figures = {name: {} for name in forwards}
-    calls = {}
+    calls: dict[tuple[str, str], Callable[[], object]] = {}
     for name, forward in forwards.items():
         with noting_failure(figures, name):
             calls |= {(name, phase): call for phase, call in passes(forward, inputs(name), grad).items()}
@@ -105,9 +106,9 @@ def bias(with_gradient: bool, with_flex: bool = False) -> Figures:
     for kernel in ("cudnn", "efficient"):
         forwards[kernel] = heads_first(functools.partial(sdpa_on, kernel), attn_mask=table)
     if with_flex:
+        functorch_config.donated_buffer = False  # the backward is timed again and again
         compiled = torch.compile(flex_attention, dynamic=False)
         forwards["flex"] = heads_first(compiled, score_mod=lambda score, _, h, i, j: score + table[0, h, i, j])
-    torch._functorch.config.donated_buffer = False  # the backward is timed again and again
     return time_training(forwards, lambda _: [x.q, x.k, x.v, *([table] if with_gradient else [])], x.grad)
 
 

@@ -20,7 +20,8 @@ CLIFF = 1 / 1.05
 
 def points() -> list[Workload]:
     def point(group: str, label: object, **fields: Any) -> Workload:
-        return Workload(name=f"{group}-{label}", group=group, **({"heads": 16, "dim": 128, "causal": True} | fields))
+        fields = {"heads": 16, "dim": 128, "causal": True} | fields
+        return Workload(name=f"{group}-{label}", group=group, **fields)
 
     def filled(seq: int) -> dict[str, int]:
         return {"seq": seq, "batch": max(1, min(256, 16384 // seq))}

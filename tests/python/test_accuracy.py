@@ -74,10 +74,11 @@ def test_causal(case, target):
 
 
 SMALL = Case(batch=2, heads=3, queries=70, keys=135, causal=True)
+LAYOUTS = {layout: SMALL.but(layout=layout) for layout in ("bshd", "sbhd", "bhsd")} | {"thd": PACKED}
 
 
-@named({f"{layout}-{memory}": (PACKED if layout == "thd" else SMALL.but(layout=layout)).but(memory=memory, grad_memory=memory)
-        for layout in ("bshd", "sbhd", "bhsd", "thd") for memory in MEMORY[:5]})  # fmt: skip
+@named({f"{layout}-{memory}": case.but(memory=memory, grad_memory=memory)
+        for layout, case in LAYOUTS.items() for memory in MEMORY[:5]})  # fmt: skip
 def test_layout(case, target):
     check(case, target)
 

@@ -78,7 +78,7 @@ def test_rows_that_see_nothing(sinks, target):
     results = check_call(call, target)
     assert not results["out"][:, 4:].any()
     assert not results["dq"][:, 4:].any()
-    assert (results["lse"][0, :, 4:].T == call.keywords.get("sinks", -math.inf)).all()
+    assert (call.keywords.get("sinks", -math.inf) == results["lse"][0, :, 4:].T).all()
 
 
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min], ids=["inf", "min"])

@@ -36,8 +36,8 @@ class Call:
     def run(self, **overrides: Any) -> Results:
         """Clearhead's results."""
         inputs = self._leaves()
-        keywords = self.keywords | overrides | {name: inputs[name] for name in ("bias", "sinks") if name in inputs}
-        returned = clearhead.attention(inputs["q"], inputs["k"], inputs["v"], **keywords)
+        keywords: dict[str, Any] = self.keywords | overrides | inputs
+        returned = clearhead.attention(**keywords)
         names = ["out", *(name for name in ("lse", "max_logit") if keywords.get(f"return_{name}"))]
         results = dict(zip(names, returned if isinstance(returned, tuple) else [returned], strict=True))
         return self._with_gradients(results, inputs)

@@ -25,7 +25,7 @@ def _splitmix(x: Tensor) -> Tensor:
     """SplitMix64's output function. int64 products wrap as uint64 ones do; only the shifts need their sign cut off."""
 
     def fold(x: Tensor, bits: int) -> Tensor:
-        return x ^ ((x >> bits) & (2 ** (64 - bits) - 1))
+        return x ^ ((x >> bits) & ((1 << 64 - bits) - 1))
 
     x = fold(x, 30) * _signed(0xBF58476D1CE4E5B9)
     x = fold(x, 27) * _signed(0x94D049BB133111EB)
@@ -40,7 +40,7 @@ def dropout_keeps(seed: int, rate: float, sequences: Tensor, heads: Tensor, quer
     counters = torch.cat([2 * queries, 2 * keys + 1])
     words = ((_splitmix(streams[..., None] + step * counters) >> 32) & _LOW_WORD) | 1
     query_words, key_words = words.split([len(queries), len(keys)], dim=-1)
-    products = (query_words[..., :, None] * key_words[..., None, :]).bitwise_and_(_LOW_WORD)
+    products: Tensor = (query_words[..., :, None] * key_words[..., None, :]).bitwise_and_(_LOW_WORD)
     return products > min(int(rate * 2**32), _LOW_WORD)
 
 
