@@ -82,7 +82,7 @@ def chart(cases: Sequence[Workload], results: Mapping[str, Measurement], gpu: st
     axes.set_axisbelow(True)
     axes.set_xlabel("Peer's time over Clearhead's; right of the line, Clearhead is faster")
     axes.set_title(f"Forward + backward in bf16 on {gpu}")
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside lower center", ncols=len(NAMES), frameon=False)
     return figure
 
 
