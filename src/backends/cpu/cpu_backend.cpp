@@ -6,7 +6,7 @@
 #endif
 
 #include "backends/cpu/instruction_sets.hpp"
-#include "core/score.hpp"
+#include "backends/cpu/row_reductions.hpp"
 
 namespace clearhead::detail {
 namespace cpu {
@@ -30,14 +30,6 @@ class FlushSubnormalResults {
 #endif
 };
 
-void run_tasks(const Launch& launch, int count, const std::function<void(int)>& task) {
-  if (count == 1) {
-    task(0);
-  } else {
-    launch.parallel_for(count, task);
-  }
-}
-
 /// A kernel with its schedule and its workers' scratch.
 template <class Job>
 class Step {
@@ -49,9 +41,10 @@ class Step {
         scratch_(cursor.take<std::byte>(static_cast<int64_t>(worker_bytes_) * schedule.workers)) {}
 
   const Schedule& schedule() const { return schedule_; }
+  Workers workers(const Launch& launch) const { return {&launch, schedule_.workers}; }
 
   void run(const Job& job, const Launch& launch) const {
-    run_tasks(launch, schedule_.workers, [&](int worker) {
+    workers(launch).run([&](int worker) {
       [[maybe_unused]] const FlushSubnormalResults flush;
       kernel_.run(job, worker, schedule_.panel_blocks, scratch_ + worker * worker_bytes_);
     });
@@ -80,49 +73,13 @@ struct BackwardSteps {
                 WorkspaceCursor& cursor)
       : main(panel_step(kernels.backward, params, machine, cursor)),
         key_sums(cursor.take<float>(main.schedule().sums_rows * (params.key_dim + params.value_dim))) {
-    if (tensors.grad_sinks.data != nullptr) deltas = cursor.take<float>(params.row_count());
-    if (tensors.grad_bias.data != nullptr)
+    const bool row_bias = tensors.grad_bias.data != nullptr && tensors.grad_bias.key_stride == 0;
+    if (tensors.grad_sinks.data != nullptr || row_bias) deltas = cursor.take<float>(params.row_count());
+    if (tensors.grad_bias.data != nullptr && !row_bias) {
       bias_gradient.emplace(kernels.bias_gradient, params, main.schedule(), cursor);
+    }
   }
 };
-
-/// Calls visit(head) for every query head, on `workers` threads.
-template <class Visit>
-void for_heads(const Params& params, int workers, const Launch& launch, Visit visit) {
-  run_tasks(launch, workers, [&](int worker) {
-    for (int head = worker; head < params.queries.heads; head += workers) visit(head);
-  });
-}
-
-/// Calls visit(sequence, row_index) for each used row of a query head.
-template <class Visit>
-void for_used_rows(const Params& params, int head, Visit visit) {
-  for (int sequence = 0; sequence < params.batch; ++sequence) {
-    const Extent queries = extent_of(params.queries, sequence);
-    const int64_t first = params.row_index(sequence, head, queries.start);
-    for (int64_t row = first; row < first + queries.length; ++row) visit(sequence, row);
-  }
-}
-
-void write_max_logit(const Params& params, const ForwardTensors& tensors, int head) {
-  const auto* statistics = static_cast<const RowStatistics<float>*>(tensors.statistics);
-  float largest = -kInfinity<float>;
-  for_used_rows(params, head, [&](int /*sequence*/, int64_t row) { largest = greater(largest, statistics[row].max); });
-  static_cast<float*>(tensors.max_logit)[head] = largest;
-}
-
-void write_sink_gradient(const Params& params, const BackwardTensors& tensors, const float* deltas, int head) {
-  const auto* statistics = static_cast<const RowStatistics<float>*>(tensors.statistics);
-  double sum = 0;
-  for_used_rows(params, head, [&](int sequence, int64_t row) {
-    const float sink = head_value(params.sinks, sequence, head, -kInfinity<float>);
-    if (sink == -kInfinity<float>) return;
-    const auto [max, log_sum] = statistics[row];
-    const double share = max == -kInfinity<float> ? 1 : std::exp(double{(sink - max) - log_sum});
-    sum -= share * deltas[row];
-  });
-  store_float(tensors.grad_sinks.data, tensors.grad_sinks.dtype, tensors.grad_sinks.offset(0, head), sum);
-}
 
 class CpuBackend final : public Backend {
  public:
@@ -175,9 +132,7 @@ class CpuBackend final : public Backend {
     const Step<ForwardJob> step = panel_step(kernels(params).forward, params, launch.machine, cursor);
     PanelQueue queue(params, step.schedule());
     step.run({params, tensors, &queue}, launch);
-    if (tensors.max_logit != nullptr) {
-      for_heads(params, step.schedule().workers, launch, [&](int head) { write_max_logit(params, tensors, head); });
-    }
+    if (tensors.max_logit != nullptr) write_max_logit(params, tensors, step.workers(launch));
   }
 
   void backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) const override {
@@ -185,13 +140,13 @@ class CpuBackend final : public Backend {
     const BackwardSteps steps(kernels(params), params, tensors, launch.machine, cursor);
     PanelQueue queue(params, steps.main.schedule());
     steps.main.run({params, tensors, &queue, steps.key_sums, steps.deltas}, launch);
-    if (tensors.grad_sinks.data != nullptr) {
-      for_heads(params, steps.main.schedule().workers, launch,
-                [&](int head) { write_sink_gradient(params, tensors, steps.deltas, head); });
-    }
+    const Workers workers = steps.main.workers(launch);
+    if (tensors.grad_sinks.data != nullptr) write_sink_gradient(params, tensors, steps.deltas, workers);
     if (steps.bias_gradient) {
       std::atomic<int64_t> next_region{0};
       steps.bias_gradient->run({params, tensors, &next_region}, launch);
+    } else if (tensors.grad_bias.data != nullptr) {
+      write_row_bias_gradient(params, tensors, steps.deltas, workers);
     }
   }
 

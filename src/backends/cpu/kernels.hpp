@@ -17,9 +17,10 @@ struct BackwardJob {
   BackwardTensors tensors;
   PanelQueue* queue;
   float* key_sums;  // Schedule::sums_rows rows of key_dim + value_dim
-  float* deltas;    // dot(grad_out, out) - grad_lse, by row_index; set when the sinks need a gradient
+  float* deltas;    // dot(grad_out, out) - grad_lse, by row_index; optional
 };
 
+/// For a bias that varies along the keys.
 struct BiasGradientJob {
   Params params;
   BackwardTensors tensors;

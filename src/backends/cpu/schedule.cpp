@@ -62,8 +62,8 @@ Schedule::Schedule(const Params& params, int threads, size_t block_bytes) {
   const int64_t blocks = greater(unit_blocks * params.keys.heads * sequences, unit_count(params));
   const double work =
       static_cast<double>(blocks) * kBlockLanes * params.keys.rows * (params.key_dim + params.value_dim);
-  workers = static_cast<int>(
-      greater(std::min({1.0 * threads, 1.0 * static_cast<double>(blocks), work / kWorkPerThread}), 1.0));
+  const auto worth_waking = static_cast<int64_t>(lesser<double>(work / kWorkPerThread, threads));
+  workers = static_cast<int>(greater<int64_t>(lesser(worth_waking, blocks), 1));
 
   const int64_t shared_evenly = workers == 1 ? blocks : blocks / (int64_t{workers} * kPanelsPerThread);
   const auto cached = static_cast<int64_t>(kPanelBytes / block_bytes);
@@ -77,62 +77,102 @@ Schedule::Schedule(const Params& params, int threads, size_t block_bytes) {
 }
 
 PanelQueue::PanelQueue(const Params& params, const Schedule& schedule)
-    : params_(&params), schedule_(schedule), progress_(schedule.workers), open_(schedule.workers) {}
+    : params_(&params), schedule_(schedule), progress_(schedule.workers), shares_(schedule.workers) {
+  for (int worker = 0; worker < schedule.workers; ++worker) {
+    shares_[worker].next_unit = unit_count(params) * worker / schedule.workers;
+    shares_[worker].end_unit = unit_count(params) * (worker + 1) / schedule.workers;
+  }
+}
 
-PanelQueue::OpenUnit PanelQueue::open(int64_t number, int worker) const {
+Unit PanelQueue::unit_of(int64_t number) const {
   const int key_heads = params_->keys.heads;
-  const Unit unit(*params_, static_cast<int>(number / key_heads), static_cast<int>(number % key_heads));
-  const int64_t panels = greater<int64_t>(ceil_div<int64_t>(unit.block_count(), schedule_.panel_blocks), 1);
-  // Nobody joins a unit while fresh ones remain, so the sums of this worker's previous unit are free by now.
-  const int64_t own_row = (params_->packed ? unit.key_head : number) * params_->keys.rows + unit.sequence.keys.start;
-  return {unit, panels, panels, schedule_.sums_by_worker ? int64_t{worker} * params_->keys.rows : own_row};
+  return {*params_, static_cast<int>(number / key_heads), static_cast<int>(number % key_heads)};
+}
+
+int64_t PanelQueue::panel_count(const Unit& unit) const {
+  return greater<int64_t>(ceil_div<int64_t>(unit.block_count(), schedule_.panel_blocks), 1);
 }
 
 /// The tiles that a panel sees, widened to take in those that no panel sees. Both ends rise with the panel.
-Range PanelQueue::tiles_of(const OpenUnit& open_unit, int64_t panel) const {
-  const Unit& unit = open_unit.unit;
+Range PanelQueue::tiles_of(const Unit& unit, int64_t number) const {
   const auto keys_seen_by = [&](int64_t block) { return unit.visibility.keys_of_any(unit.block(block).queries); };
-  const auto end_of = [&](int64_t number) {
-    const bool last = number == open_unit.panels - 1;
-    const int end = last ? unit.sequence.keys.length : keys_seen_by((number + 1) * schedule_.panel_blocks - 1).end;
+  const auto end_of = [&](int64_t panel) {
+    const bool last = panel == panel_count(unit) - 1;
+    const int end = last ? unit.sequence.keys.length : keys_seen_by((panel + 1) * schedule_.panel_blocks - 1).end;
     return ceil_div(greater(end, 0), kTileKeys);
   };
-  if (panel == 0) return {0, end_of(0)};
-  return {lesser(keys_seen_by(panel * schedule_.panel_blocks).begin / kTileKeys, end_of(panel - 1)), end_of(panel)};
+  if (number == 0) return {0, end_of(0)};
+  return {lesser(keys_seen_by(number * schedule_.panel_blocks).begin / kTileKeys, end_of(number - 1)), end_of(number)};
+}
+
+Panel PanelQueue::panel_of(const Unit& unit, int64_t number) const {
+  Panel panel;
+  panel.unit = unit;
+  panel.first_block = number * schedule_.panel_blocks;
+  panel.block_count = static_cast<int>(lesser<int64_t>(unit.block_count() - panel.first_block, schedule_.panel_blocks));
+  panel.tiles = tiles_of(unit, number);
+  return panel;
+}
+
+void PanelQueue::open(int64_t unit_number, int worker) {
+  Share& share = shares_[worker];
+  share.open_unit = unit_of(unit_number);
+  share.panels_left = panel_count(share.open_unit);
+  // Nobody joins a unit while fresh ones remain, so the sums of this worker's previous unit are free by now.
+  const int64_t rows = params_->keys.rows;
+  const int64_t own_row =
+      (params_->packed ? share.open_unit.key_head : unit_number) * rows + share.open_unit.sequence.keys.start;
+  share.sums_row = schedule_.sums_by_worker ? worker * rows : own_row;
+}
+
+PanelQueue::Share& PanelQueue::share_to_take_from(int worker) {
+  const auto units_left = [](const Share& share) { return share.end_unit - share.next_unit; };
+  const auto share_with_most = [&](auto measure) -> Share& {
+    return *std::max_element(shares_.begin(), shares_.end(),
+                             [&](const Share& a, const Share& b) { return measure(a) < measure(b); });
+  };
+  Share& own = shares_[worker];
+  if (own.panels_left > 0) return own;
+  if (units_left(own) > 0) {
+    open(own.next_unit++, worker);
+    return own;
+  }
+  if (Share& longest = share_with_most(units_left); units_left(longest) > 0) {
+    open(--longest.end_unit, worker);
+    return own;
+  }
+  return share_with_most([](const Share& share) { return share.panels_left; });
 }
 
 std::optional<Panel> PanelQueue::next(int worker) {
   std::unique_lock lock(mutex_);
-  OpenUnit* source = &open_[worker];
-  if (source->panels_left == 0 && next_unit_ < unit_count(*params_)) {
-    *source = open(next_unit_++, worker);
-  } else if (source->panels_left == 0) {
-    source = &*std::max_element(open_.begin(), open_.end(),
-                                [](const OpenUnit& a, const OpenUnit& b) { return a.panels_left < b.panels_left; });
-    if (source->panels_left == 0) return std::nullopt;
-  }
-  const int64_t number = --source->panels_left;
+  Share& share = share_to_take_from(worker);
+  if (share.panels_left == 0) return std::nullopt;
+  const int64_t number = --share.panels_left;
   const int64_t ticket = next_ticket_++;
-  const OpenUnit taken = *source;
-  source->last_worker = worker;
-  source->last_ticket = ticket;
+  const Share taken = share;
+  share.last_worker = worker;
+  share.last_ticket = ticket;
   lock.unlock();
 
-  Panel panel;
-  panel.unit = taken.unit;
-  panel.first_block = number * schedule_.panel_blocks;
-  panel.block_count =
-      static_cast<int>(lesser<int64_t>(taken.unit.block_count() - panel.first_block, schedule_.panel_blocks));
-  panel.leads = number == taken.panels - 1;
-  panel.tiles = tiles_of(taken, number);
-  if (!panel.leads) panel.inherited = tiles_of(taken, number + 1);
-  if (number > 0) panel.passed_on = tiles_of(taken, number - 1);
+  Panel panel = panel_of(taken.open_unit, number);
+  panel.leads = number == panel_count(panel.unit) - 1;
+  if (!panel.leads) panel.inherited = tiles_of(panel.unit, number + 1);
+  if (number > 0) panel.passed_on = tiles_of(panel.unit, number - 1);
   panel.sums_row = taken.sums_row;
   panel.worker = worker;
   panel.ticket = ticket;
   panel.earlier_worker = taken.last_worker;
   panel.earlier_ticket = taken.last_ticket;
   return panel;
+}
+
+std::optional<Panel> PanelQueue::likely_after(const Panel& panel) const {
+  if (panel.first_block > 0) return panel_of(panel.unit, panel.first_block / schedule_.panel_blocks - 1);
+  const int64_t next_unit = int64_t{panel.unit.index} * params_->keys.heads + panel.unit.key_head + 1;
+  if (next_unit == unit_count(*params_)) return std::nullopt;
+  const Unit unit = unit_of(next_unit);
+  return panel_of(unit, panel_count(unit) - 1);
 }
 
 void PanelQueue::wait_for_turn(const Panel& panel, int tile) const {

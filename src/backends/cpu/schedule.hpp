@@ -39,6 +39,8 @@ struct Unit {
   /// Blocks are ordered by their queries, so both ends of their keys rise.
   int64_t block_count() const;
   Block block(int64_t number) const;
+
+  Range keys_of(int tile) const { return {tile * kTileKeys, lesser((tile + 1) * kTileKeys, sequence.keys.length)}; }
 };
 
 struct Panel {
@@ -59,9 +61,6 @@ struct Panel {
   int64_t earlier_ticket = 0;
 
   Block block(int number) const { return unit.block(first_block + number); }
-  Range keys_of(int tile) const {
-    return {tile * kTileKeys, lesser((tile + 1) * kTileKeys, unit.sequence.keys.length)};
-  }
 };
 
 /// Follows from the shapes and the number of threads. No result depends on it.
@@ -75,22 +74,27 @@ struct Schedule {
   Schedule(const Params& params, int threads, size_t block_bytes);
 };
 
-/// Gives a worker the panels of one unit after another, which keeps that unit's keys in its cache. When no fresh unit
-/// is left, it joins the worker that has the most to do.
+/// Gives a worker the panels of one unit after another, which keeps that unit's keys in its cache. Each worker starts
+/// with a run of units. Once through, it takes units from the end of the longest run, and last of all joins the open
+/// unit that has the most panels left.
 class PanelQueue {
  public:
   PanelQueue(const Params& params, const Schedule& schedule);
 
   std::optional<Panel> next(int worker);
 
+  /// What the same worker gets next, unless another takes it first. Only its unit, blocks and tiles are set.
+  std::optional<Panel> likely_after(const Panel& panel) const;
+
   /// Returns once the earlier panels are done with this inherited tile. They are already running, so this ends.
   void wait_for_turn(const Panel& panel, int tile) const;
   void finish_tile(const Panel& panel, int tile);
 
  private:
-  struct OpenUnit {
-    Unit unit;
-    int64_t panels = 0;
+  struct Share {
+    int64_t next_unit = 0;
+    int64_t end_unit = 0;
+    Unit open_unit;
     int64_t panels_left = 0;
     int64_t sums_row = 0;
     int last_worker = 0;
@@ -101,15 +105,18 @@ class PanelQueue {
     std::atomic<int64_t> value{0};
   };
 
-  OpenUnit open(int64_t number, int worker) const;
-  Range tiles_of(const OpenUnit& open_unit, int64_t panel) const;
+  Unit unit_of(int64_t number) const;
+  int64_t panel_count(const Unit& unit) const;
+  Range tiles_of(const Unit& unit, int64_t number) const;
+  Panel panel_of(const Unit& unit, int64_t number) const;
+  void open(int64_t unit_number, int worker);
+  Share& share_to_take_from(int worker);
 
   const Params* params_;
   Schedule schedule_;
   std::vector<Progress> progress_;  // by worker
   std::mutex mutex_;                // guards what follows
-  std::vector<OpenUnit> open_;      // by worker
-  int64_t next_unit_ = 0;
+  std::vector<Share> shares_;       // by worker
   int64_t next_ticket_ = 0;
 };
 

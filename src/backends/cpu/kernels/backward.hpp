@@ -33,9 +33,11 @@ class Backward {
   void run(const BackwardJob& job, int worker) {
     while (const std::optional<Panel> panel = job.queue->next(worker)) {
       for (int number = 0; number < panel->block_count; ++number) start_block(job, *panel, number);
+      prefetch_for_panel(job, *panel);
       for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) {
         start_tile(job, *panel, tile);
-        visit_tile(*panel, panel->keys_of(tile));
+        prefetch_for_tile(job, *panel, tile);
+        visit_tile(*panel, panel->unit.keys_of(tile));
         finish_tile(job, *panel, tile);
       }
       ByLane<float> factors{};
@@ -73,8 +75,38 @@ class Backward {
     return job.key_sums + (panel.sums_row + key) * (params_->key_dim + params_->value_dim);
   }
 
+  void prefetch_for_panel(const BackwardJob& job, const Panel& panel) {
+    const Params& params = *params_;
+    prefetcher_.start_panel();
+    if (const std::optional<Panel> next = job.queue->likely_after(panel)) {
+      prefetcher_.add_key_tile(params, next->unit, next->tiles.begin);
+      prefetcher_.add_queries(params, job.tensors.out, params.value_dim, *next);
+      prefetcher_.add_queries(params, job.tensors.grad_out, params.value_dim, *next);
+      prefetcher_.add_queries(params, params.q, params.key_dim, *next);
+    }
+    prefetcher_.add_queries(params, job.tensors.grad_q, params.key_dim, panel);
+    prefetcher_.keep_for_panel();
+  }
+
+  void prefetch_for_tile(const BackwardJob& job, const Panel& panel, int tile) {
+    const Params& params = *params_;
+    prefetcher_.start_tile();
+    if (tile + 1 < panel.tiles.end) {
+      prefetcher_.add_key_tile(params, panel.unit, tile + 1);
+      if (panel.inherited.contains(tile + 1)) {
+        const Range keys = panel.unit.keys_of(tile + 1);
+        const int row_bytes = (params.key_dim + params.value_dim) * static_cast<int>(sizeof(float));
+        prefetcher_.add(shared_sums(job, panel, keys.begin), row_bytes, keys.size(), row_bytes);
+      }
+    }
+    if (!panel.passed_on.contains(tile)) {
+      prefetcher_.add_keys(params, job.tensors.grad_v, params.value_dim, panel.unit, tile);
+      prefetcher_.add_keys(params, job.tensors.grad_k, params.key_dim, panel.unit, tile);
+    }
+  }
+
   void start_tile(const BackwardJob& job, const Panel& panel, int tile) {
-    const Range keys = panel.keys_of(tile);
+    const Range keys = panel.unit.keys_of(tile);
     const Width& key_width = keys_.width;
     const Width& value_width = values_.width;
     int row = 0;
@@ -94,7 +126,7 @@ class Backward {
 
   void finish_tile(const BackwardJob& job, const Panel& panel, int tile) {
     const Params& params = *params_;
-    const Range keys = panel.keys_of(tile);
+    const Range keys = panel.unit.keys_of(tile);
     for (int key = keys.begin; key < keys.end; ++key) {
       const float* grad_key = grad_keys_ + (key - keys.begin) * keys_.width.floats;
       const float* grad_value = grad_values_ + (key - keys.begin) * values_.width.floats;
@@ -117,7 +149,7 @@ class Backward {
     for (int number = panel.block_count - 1; number >= 0; --number) {
       const SavedBlock& saved = blocks_[number];
       const Lanes& lanes = *saved.lanes;
-      const Patch patch = patch_of(*params_, panel.unit, lanes, keys);
+      const Patch patch = patch_of(*params_, panel.unit, lanes, keys, prefetcher_);
       if (patch.rows == 0) continue;
       if (!tile_read) {
         read_key_tile(*params_, params_->k, panel.unit, keys, keys_);
@@ -178,7 +210,8 @@ class Backward {
               .result_stride = width.floats,
               .rows = patch.rows,
               .columns = round_up(width.size, kLanes),
-              .depth = ceil_div(lanes.count, kCellDepth)},
+              .depth = ceil_div(lanes.count, kCellDepth),
+              .prefetcher = patch.prefetcher},
              Add{});
   }
 
@@ -212,6 +245,7 @@ class Backward {
   std::array<SavedBlock, kMaxPanelBlocks> blocks_{};
   std::array<float*, kMaxPanelBlocks> grad_queries_{};  // [column][lane]
   KeyWords key_words_;
+  Prefetcher prefetcher_;
 };
 
 CLEARHEAD_END_TARGET

@@ -2,26 +2,11 @@
 // that is broadcast from there. So it needs no atomics and no temporary of the scores' size.
 #pragma once
 
+#include "backends/cpu/bias_dimension.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/kernels/score_gradients.hpp"
 
 CLEARHEAD_BEGIN_TARGET
-
-/// One dimension of the bias, cut into parts. A broadcast dimension has a single part, which sums all of it.
-struct BiasDimension {
-  int size;
-  int part_size;
-  bool broadcast;
-
-  int parts() const { return broadcast ? 1 : ceil_div(size, part_size); }
-
-  /// Takes this dimension off a region's number.
-  Range take_part(int64_t& number) const {
-    const int begin = static_cast<int>(number % parts()) * part_size;
-    number /= parts();
-    return {begin, broadcast ? size : lesser(begin + part_size, size)};
-  }
-};
 
 class BiasGradient {
  public:
@@ -38,7 +23,7 @@ class BiasGradient {
 
   void run(const BiasGradientJob& job, int /*worker*/) {
     const ScoreTensor& grad = job.tensors.grad_bias;
-    const BiasDimension keys{params_->keys.rows, kRegionKeys, grad.key_stride == 0};
+    const BiasDimension keys{params_->keys.rows, kRegionKeys, /*broadcast=*/false};
     const BiasDimension queries{params_->queries.rows, kBlockLanes, grad.query_stride == 0};
     const BiasDimension heads{params_->queries.heads, 1, grad.head_stride == 0};
     const BiasDimension sequences{params_->batch, 1, grad.batch_stride == 0};
@@ -47,7 +32,7 @@ class BiasGradient {
       // Regions that follow one another read the same keys.
       const Region region{queries.take_part(number), keys.take_part(number), heads.take_part(number),
                           sequences.take_part(number)};
-      fill(sums_, round_up(keys.broadcast ? kTileKeys : region.keys.size(), kTileKeys) * kBlockLanes, 0);
+      fill(sums_, round_up(region.keys.size(), kTileKeys) * kBlockLanes, 0);
       for (int sequence = region.sequences.begin; sequence < region.sequences.end; ++sequence) {
         for (int head = region.heads.begin; head < region.heads.end; ++head)
           add_head(job.tensors, region, sequence, head);
@@ -77,16 +62,18 @@ class BiasGradient {
       if (tiles.empty()) continue;
       reader_.read(tensors, unit, {queries, {head, head + 1}}, saved_);
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        const Range keys{tile * kTileKeys, lesser((tile + 1) * kTileKeys, unit.sequence.keys.length)};
-        const int first_row = tensors.grad_bias.key_stride == 0 ? 0 : keys.begin - region.keys.begin;
-        add_tile(unit, keys, sums_ + first_row * kBlockLanes);
+        const Range keys = unit.keys_of(tile);
+
+        prefetcher_.start_tile();
+        prefetcher_.add_key_tile(*params_, unit, tile + 1);
+        add_tile(unit, keys, sums_ + (keys.begin - region.keys.begin) * kBlockLanes);
       }
     }
   }
 
   void add_tile(const Unit& unit, Range keys, float* sums) {
     const Lanes& lanes = *saved_.lanes;
-    const Patch patch = patch_of(*params_, unit, lanes, keys);
+    const Patch patch = patch_of(*params_, unit, lanes, keys, prefetcher_);
     if (patch.rows == 0) return;
     read_key_tile(*params_, params_->k, unit, keys, keys_);
     read_key_tile(*params_, params_->v, unit, keys, values_);
@@ -113,13 +100,12 @@ class BiasGradient {
   }
 
   void write_region(const ScoreTensor& grad, const Region& region) {
-    const Range keys = grad.key_stride == 0 ? Range{0, 1} : region.keys;
+    const Range keys = region.keys;
     const Range queries = grad.query_stride == 0 ? Range{0, 1} : region.queries;
     float* const by_query = grad_weights_;  // [lane][key of the tile]
     for (int key = keys.begin; key < keys.end; key += kTileKeys) {
       transpose(sums_ + (key - keys.begin) * kBlockLanes, kBlockLanes, kTileKeys, kBlockLanes, by_query, kTileKeys);
-      if (grad.query_stride == 0) sum_into_first(by_query, kBlockLanes, kTileKeys, kTileKeys, 1);
-      if (grad.key_stride == 0) sum_into_first(by_query, kTileKeys, 1, queries.size(), kTileKeys);
+      if (grad.query_stride == 0) sum_into_first_row(by_query);
       for (int query = queries.begin; query < queries.end; ++query) {
         write_floats(score_row(grad, grad.dtype, region.sequences.begin, region.heads.begin, query,
                                {key, lesser(key + kTileKeys, keys.end)}),
@@ -128,12 +114,11 @@ class BiasGradient {
     }
   }
 
-  /// In each of several lines, replaces the first term with the sum of them all.
-  static void sum_into_first(float* values, int terms, int term_stride, int lines, int line_stride) {
-    for (int line = 0; line < lines; ++line, values += line_stride) {
-      double sum = 0;
-      for (int term = 0; term < terms; ++term) sum += values[term * term_stride];
-      values[0] = static_cast<float>(sum);
+  static void sum_into_first_row(float* by_query) {
+    for (int key = 0; key < kTileKeys; key += kLanes) {
+      Floats sum = zeros();
+      for (int lane = 0; lane < kBlockLanes; ++lane) sum = sum + load(by_query + lane * kTileKeys + key);
+      store(by_query + key, sum);
     }
   }
 
@@ -145,8 +130,9 @@ class BiasGradient {
   KeyTile values_;
   Scores scores_;
   float* grad_weights_;
-  float* sums_;  // [key of the region][lane]; one tile, when keys are broadcast
+  float* sums_;  // [key of the region][lane]
   KeyWords key_words_;
+  Prefetcher prefetcher_;
 };
 
 CLEARHEAD_END_TARGET

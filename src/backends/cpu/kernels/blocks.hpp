@@ -134,10 +134,11 @@ inline void regroup_key_tile(Range keys, const KeyTile& tile) {
 
 /// The part of a key tile that a block may see. Matrices of scores are [row of the patch][lane].
 struct Patch {
-  Range keys;    // those that exist
-  int tile_row;  // of the first key
-  int rows;      // the keys, padded to a multiple of kRowStep; 0 when nothing is visible
-  bool masked;   // the boolean mask hides some of it
+  Range keys;              // those that exist
+  int tile_row;            // of the first key
+  int rows;                // the keys, padded to a multiple of kRowStep; 0 when nothing is visible
+  bool masked;             // the boolean mask hides some of it
+  Prefetcher* prefetcher;  // advanced by the patch's products
 };
 
 /// result = tile * block, summed over the head size.
@@ -153,7 +154,8 @@ void multiply_keys_by_block(const KeyTile& tile, const float* block_transposed, 
             .result_stride = kBlockLanes,
             .rows = patch.rows,
             .columns = lanes.padded,
-            .depth = tile.width.depth},
+            .depth = tile.width.depth,
+            .prefetcher = patch.prefetcher},
            enter);
 }
 
@@ -170,7 +172,8 @@ void sum_over_keys(const KeyTile& tile, const float* weights, const Patch& patch
             .result_stride = kBlockLanes,
             .rows = round_up(tile.width.size, kRowStep),
             .columns = lanes.padded,
-            .depth = patch.rows / kCellDepth},
+            .depth = patch.rows / kCellDepth,
+            .prefetcher = patch.prefetcher},
            enter);
 }
 

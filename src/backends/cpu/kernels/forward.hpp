@@ -28,7 +28,12 @@ class Forward {
       for (int number = 0; number < panel->block_count; ++number) {
         start_block(panel->unit, panel->block(number), blocks_[number]);
       }
-      for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) visit_tile(*panel, panel->keys_of(tile));
+      prefetch_for_panel(job, *panel);
+      for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) {
+        prefetcher_.start_tile();
+        if (tile + 1 < panel->tiles.end) prefetcher_.add_key_tile(*params_, panel->unit, tile + 1);
+        visit_tile(*panel, panel->unit.keys_of(tile));
+      }
       for (int number = 0; number < panel->block_count; ++number) {
         finish_block(panel->unit, blocks_[number], job.tensors);
       }
@@ -45,6 +50,17 @@ class Forward {
     float* sum;
   };
 
+  void prefetch_for_panel(const ForwardJob& job, const Panel& panel) {
+    const Params& params = *params_;
+    prefetcher_.start_panel();
+    if (const std::optional<Panel> next = job.queue->likely_after(panel)) {
+      prefetcher_.add_key_tile(params, next->unit, next->tiles.begin);
+      prefetcher_.add_queries(params, params.q, params.key_dim, *next);
+    }
+    prefetcher_.add_queries(params, job.tensors.out, params.value_dim, panel);
+    prefetcher_.keep_for_panel();
+  }
+
   void start_block(const Unit& unit, const Block& block, const RunningBlock& running) {
     describe_lanes(*params_, unit, block, *running.lanes);
     read_block(*params_, params_->q, keys_.width, unit, *running.lanes, 0, staging_, running.queries);
@@ -58,7 +74,7 @@ class Forward {
     for (int number = 0; number < panel.block_count; ++number) {
       const RunningBlock& running = blocks_[number];
       const Lanes& lanes = *running.lanes;
-      const Patch patch = patch_of(*params_, panel.unit, lanes, keys);
+      const Patch patch = patch_of(*params_, panel.unit, lanes, keys, prefetcher_);
       if (patch.rows == 0) continue;
       if (!tile_read) {
         read_key_tile(*params_, params_->k, panel.unit, keys, keys_);
@@ -151,6 +167,7 @@ class Forward {
   std::array<RunningBlock, kMaxPanelBlocks> blocks_{};
   ByLane<float> rescale_{};
   KeyWords key_words_;
+  Prefetcher prefetcher_;
 };
 
 CLEARHEAD_END_TARGET

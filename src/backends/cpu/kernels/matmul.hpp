@@ -4,6 +4,7 @@
 // summed dimension: one float, or two bfloat16 where the processor multiplies those. Results are always floats.
 #pragma once
 
+#include "backends/cpu/prefetcher.hpp"
 #include "backends/cpu/simd/math.hpp"
 
 CLEARHEAD_BEGIN_TARGET
@@ -22,11 +23,11 @@ CLEARHEAD_INLINE __m512i round_both(Floats first, Floats second) {
   return reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(to_native(second), to_native(first)));
 }
 
-/// Stores the same lanes of rows `row` and `row + 1` as cells, for a product that sums over rows.
+/// Stores the same lanes of an even row and the next as cells, for a product that sums over rows.
 CLEARHEAD_INLINE void store_down(float* matrix, int stride, int row, int lane, Floats first, Floats second) {
   const __m512i interleave = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8,  //
                                               23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-  _mm512_storeu_si512(matrix + row / 2 * stride + lane,
+  _mm512_storeu_si512(matrix + row * (stride / 2) + lane,
                       _mm512_permutexvar_epi16(interleave, round_both(first, second)));
 }
 
@@ -72,6 +73,7 @@ struct Product {
   int rows;     // a multiple of kRowStep
   int columns;  // a multiple of kLanes
   int depth;
+  Prefetcher* prefetcher;
 };
 
 // How a sum enters the result. Each product is summed from zero first, which keeps the error of long sums small.
@@ -101,6 +103,9 @@ struct AddToRescaled {
 /// One piece of the result, whose sums stay in registers.
 template <int kRows, int kVectors, class Enter>
 CLEARHEAD_INLINE void multiply_piece(const Product& product, int first_row, int first_column, Enter enter) {
+  // As many bytes as the piece reads of its left operand: with AVX-512, two for each cycle that it takes.
+  product.prefetcher->advance(product.depth * kRows * static_cast<int>(sizeof(float)));
+
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {

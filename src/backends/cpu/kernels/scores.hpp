@@ -48,14 +48,15 @@ inline MaskSummary summarise_mask(const ScoreTensor& mask, const Unit& unit, con
   return {any != 0, all != kAllTrue};
 }
 
-inline Patch patch_of(const Params& params, const Unit& unit, const Lanes& lanes, Range tile_keys) {
+inline Patch patch_of(const Params& params, const Unit& unit, const Lanes& lanes, Range tile_keys,
+                      Prefetcher& prefetcher) {
   const Range seen{greater(tile_keys.begin, lanes.keys_of_any.begin), lesser(tile_keys.end, lanes.keys_of_any.end)};
   if (seen.empty()) return {};
   const Range keys{round_down(seen.begin, kRowStep), seen.end};
   MaskSummary mask{true, false};
   if (params.mask.data != nullptr) mask = summarise_mask(params.mask, unit, lanes, keys);
   if (!mask.keeps_some) return {};
-  return {keys, keys.begin - tile_keys.begin, round_up(keys.size(), kRowStep), mask.hides_some};
+  return {keys, keys.begin - tile_keys.begin, round_up(keys.size(), kRowStep), mask.hides_some, &prefetcher};
 }
 
 class Scores {

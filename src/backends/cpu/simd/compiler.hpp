@@ -78,7 +78,7 @@ CLEARHEAD_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 }
 
-/// Either operand, if one is NaN.
+/// The second operand if either is NaN, as in x86's instruction.
 CLEARHEAD_INLINE Floats larger(Floats a, Floats b) {
   return a > b ? a : b;
 }

@@ -13,16 +13,15 @@ CLEARHEAD_INLINE Floats magnitude(Floats x) {
   return as_floats(as_words(x) & splat_word(0x7FFFFFFFU));
 }
 
-/// Below this, e^x is no longer a normal float.
-inline constexpr float kLeastExponent = -87;
-
 /// x = (whole + fraction) ln 2, with the fraction between -1/2 and 1/2.
 struct ReducedExponent {
   Floats power;  // 2^whole
   Floats fraction;
 };
 
+/// For x <= 0. The power is 0 where it would not be a normal float.
 CLEARHEAD_INLINE ReducedExponent reduce_exponent(Floats x) {
+  x = larger(splat(-88), x);
   // Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
   const Floats rounder = splat(0x1.8p23F + 127);
   const Floats log2_e = splat(1.44269504F);
@@ -30,7 +29,7 @@ CLEARHEAD_INLINE ReducedExponent reduce_exponent(Floats x) {
   return {as_floats(shift_left<23>(as_words(rounded))), mul_add(x, log2_e, rounder - rounded)};
 }
 
-/// For x <= 0. Exactly 1 at 0, and exactly 0 below kLeastExponent.
+/// For x <= 0. Exactly 1 at 0, and exactly 0 from -88 down.
 CLEARHEAD_INLINE Floats exponential(Floats x) {
   const ReducedExponent reduced = reduce_exponent(x);
   // A minimax fit of 2^fraction, with a relative error of 9.2e-8.
@@ -39,13 +38,12 @@ CLEARHEAD_INLINE Floats exponential(Floats x) {
   series = mul_add(series, reduced.fraction, splat(0.240222421F));
   series = mul_add(series, reduced.fraction, splat(0.693146978F));
   series = mul_add(series, reduced.fraction, splat(1));
-  return select(x < splat(kLeastExponent), zeros(), series * reduced.power);
+  return series * reduced.power;
 }
 
 /// Goes through e^x - 1, to keep its relative accuracy near 0, where a large cap magnifies any error.
 CLEARHEAD_INLINE Floats hyperbolic_tangent(Floats x) {
-  const Floats exponent = magnitude(x) * splat(-2);
-  const ReducedExponent reduced = reduce_exponent(exponent);
+  const ReducedExponent reduced = reduce_exponent(magnitude(x) * splat(-2));
   // A minimax fit of (2^fraction - 1) / fraction, with a relative error of 1.1e-8.
   Floats series = mul_add(splat(0.000154035123F), reduced.fraction, splat(0.00133907355F));
   series = mul_add(series, reduced.fraction, splat(0.0096182375F));
@@ -53,7 +51,7 @@ CLEARHEAD_INLINE Floats hyperbolic_tangent(Floats x) {
   series = mul_add(series, reduced.fraction, splat(0.240226498F));
   series = mul_add(series, reduced.fraction, splat(0.693147188F));
   const Floats less_one = mul_add(series * reduced.fraction, reduced.power, reduced.power - splat(1));
-  const Floats size = select(exponent < splat(kLeastExponent), splat(1), magnitude(less_one) / (less_one + splat(2)));
+  const Floats size = magnitude(less_one) / (less_one + splat(2));
   return as_floats(as_words(size) | (as_words(x) & splat_word(0x80000000U)));
 }
 
