@@ -1,0 +1,414 @@
+// The backward. A block keeps one tile of keys and values, and streams past it the queries of every head that reads
+// them. So the gradients of keys and values stay in registers, and only the queries' gradient is summed in memory.
+//
+// A step first writes its probabilities and their gradient to shared memory. Then half of the warps add to the values'
+// gradient and half to the keys', which gives each warp the squarest tile and so the fewest shared-memory loads.
+#pragma once
+
+#include "backends/ampere/arguments.hpp"
+#include "backends/ampere/gradient_sums.cuh"
+#include "backends/ampere/schedule.cuh"
+#include "backends/gpu/mma_scores.cuh"
+#include "backends/gpu/mma_softmax.cuh"
+
+namespace clearhead::detail::ampere {
+
+using namespace gpu::mma;
+
+/// A matrix cut into up to kParts near-square pieces of at least 16 x 16, and more if a piece would exceed kLargest.
+template <int kRows, int kColumns, int kParts, int kLargest = kRows* kColumns>
+struct Pieces {
+  static constexpr int kArea = greater(lesser(kRows * kColumns / kParts, kLargest), 16 * 16);
+  static constexpr int kSquareSide = kArea >= 64 * 64 ? 64 : (kArea >= 32 * 32 ? 32 : 16);
+  static constexpr int kPieceRows = greater(lesser(kSquareSide, kRows), kArea / kColumns);
+  static constexpr int kPieceColumns = kArea / kPieceRows;
+  static constexpr int kCount = kRows * kColumns / kArea;
+
+  using Tile = WarpTile<kPieceRows, kPieceColumns>;
+
+  __device__ static int row(unsigned piece) { return piece % (kRows / kPieceRows) * kPieceRows; }
+  __device__ static int column(unsigned piece) { return piece / (kRows / kPieceRows) * kPieceColumns; }
+};
+
+/// Config has kKey and kShape.
+template <class Config>
+class BackwardBlock {
+  using T = Element<Config::kKey.dtype>;
+  static constexpr int kDim = Config::kKey.dim;
+  static constexpr bool kGeneral = Config::kKey.variant == Variant::general;
+  static constexpr bool kDropout = Config::kKey.variant == Variant::dropout;
+  static constexpr int kQueries = Config::kShape.queries;
+  static constexpr int kKeys = Config::kShape.keys;
+  static constexpr int kWarps = Config::kShape.warps;
+  static constexpr int kStages = Config::kShape.stages;
+  static constexpr int kThreads = Config::kShape.threads();
+  static constexpr bool kValuesInShared = Config::kShape.values_in_shared;
+
+  using QueryTile = SharedTile<T, kQueries, kDim>;
+  using KeyTile = SharedTile<T, kKeys, kDim>;
+  using ScoreTile = SharedTile<T, kQueries, kKeys>;
+  using ScorePieces = Pieces<kQueries, kKeys, kWarps, kGeneral ? 16 * 32 : 32 * 32>;
+  using KeyPieces = Pieces<kKeys, kDim, kWarps / 2>;
+  using QueryPieces = Pieces<kQueries, kDim, kWarps, 32 * 64>;
+  using Scores = typename ScorePieces::Tile;
+  static_assert(KeyPieces::kCount == kWarps / 2);
+
+  /// One tile of queries of one head.
+  struct Step {
+    int tile;
+    int head;
+  };
+
+ public:
+  struct Shared {
+    std::byte keys_and_values[kValuesInShared ? 2 : 1][KeyTile::kBytes];
+    std::byte queries[kStages][QueryTile::kBytes];
+    std::byte output_gradients[kStages][QueryTile::kBytes];
+    std::byte probabilities[ScoreTile::kBytes];
+    std::byte score_gradients[ScoreTile::kBytes];
+    SavedRow rows[kQueries];
+    uint32_t key_words[kKeys];
+    WorkItem work;
+  };
+  static_assert(sizeof(Shared) <= Config::kShape.shared_bytes(Config::kKey));
+
+  __device__ BackwardBlock(const BackwardArguments& arguments, Shared& shared)
+      : arguments_(arguments), params_(arguments.params), shared_(shared), work_(shared.work), warp_(warp_index()) {}
+
+  __device__ __forceinline__ void run() {
+    key_tile().template load_async<kThreads>(key_rows<T>(params_.k, key_head(), params_.key_dim));
+    if constexpr (kValuesInShared) {
+      value_tile().template load_async<kThreads>(key_rows<T>(params_.v, key_head(), params_.value_dim));
+    }
+    commit_copies();
+
+    const Range keys{first_key(), first_key() + kKeys};
+    const Visibility visibility(params_.band, work_.sequence);
+    const Range tiles = visibility.queries_of_any(keys).tiles(kQueries);
+    // Rows past the last key load as zeros, but their scores still have to be hidden.
+    const Range seeing_all = keys.end <= work_.sequence.keys.length ? visibility.queries_of_all(keys) : Range{};
+
+    Step step = step_after({tiles.end, heads().end - 1}, tiles.begin);
+    if (step.tile >= tiles.begin) fetch(step, 0);
+
+    int stage = 0;
+    while (step.tile >= tiles.begin) {
+      await_copies();
+      const bool whole = seeing_all.covers({step.tile * kQueries, (step.tile + 1) * kQueries});
+#pragma unroll 1
+      for (int piece = warp_; piece < ScorePieces::kCount; piece += kWarps) {
+        differentiate_scores(step, stage, piece, whole);
+        if (ScorePieces::kCount <= kWarps) break;
+      }
+      if (ordered() && thread_index() == 0) await_turn(step);
+      __syncthreads();
+
+      const Step next = step_after(step, tiles.begin);
+      if (kStages == 2 && next.tile >= tiles.begin) fetch(next, stage ^ 1);
+      if constexpr (Config::kShape.interleaved) {
+        QueryGradient gradient = query_gradient(step);
+        if (gradient.inside()) {
+          add_to_key_or_value_gradient(stage, [&](int done, int count) {
+#pragma unroll
+            for (int block = 0; block < gradient.kBlocks; ++block) {
+              if (block * count / gradient.kBlocks == done) gradient.template send<false>(block);
+            }
+          });
+        } else {
+          gradient.template send_all<true>();
+          add_to_key_or_value_gradient(stage, NoAction{});
+        }
+      } else {
+        add_to_key_or_value_gradient(stage, NoAction{});
+        if constexpr (kStages == 1) {
+          __syncthreads();
+          if (next.tile >= tiles.begin) fetch(next, 0);
+        }
+        QueryGradient gradient = query_gradient(step);
+        if (gradient.inside()) {
+          gradient.template send_all<false>();
+        } else {
+          gradient.template send_all<true>();
+        }
+      }
+      if (ordered()) {
+        __syncthreads();
+        if (thread_index() == 0) pass_turn(step);
+      }
+      step = next;
+      stage ^= kStages - 1;
+    }
+    write_results();
+  }
+
+ private:
+  __device__ __forceinline__ int first_key() const {
+    return work_.rank * kKeys;
+  }
+  __device__ __forceinline__ int key_head() const {
+    return work_.head / arguments_.parts.count;
+  }
+  __device__ __forceinline__ bool dropping() const {
+    return kDropout || (kGeneral && params_.dropout.seed != nullptr);
+  }
+  __device__ __forceinline__ bool ordered() const {
+    return arguments_.turns != nullptr;
+  }
+  __device__ __forceinline__ bool has_keys_gradient() const {
+    return warp_ >= kWarps / 2;
+  }
+
+  __device__ __forceinline__ Range heads() const {
+    return {work_.head * arguments_.parts.heads, (work_.head + 1) * arguments_.parts.heads};
+  }
+
+  __device__ __forceinline__ KeyTile key_tile() const {
+    return {shared_address(shared_.keys_and_values[0])};
+  }
+  __device__ __forceinline__ KeyTile value_tile() const {
+    return {key_tile().address + KeyTile::kBytes};
+  }
+  __device__ __forceinline__ ScoreTile probability_tile() const {
+    return {shared_address(shared_.probabilities)};
+  }
+  __device__ __forceinline__ ScoreTile score_gradient_tile() const {
+    return {shared_address(shared_.score_gradients)};
+  }
+  __device__ __forceinline__ QueryTile query_tile(int stage) const {
+    return {shared_address(shared_.queries[stage])};
+  }
+  __device__ __forceinline__ QueryTile output_gradient_tile(int stage) const {
+    return {shared_address(shared_.output_gradients[stage])};
+  }
+
+  template <class Value>
+  __device__ __forceinline__ GlobalRows<Value> key_rows(const Rows& tensor, int head, int dim) const {
+    const Extent& extent = work_.sequence.keys;
+    return {tensor, work_.index, head, extent.start + first_key(), extent.length - first_key(), dim};
+  }
+
+  __device__ __forceinline__ TileState mask_state(Step step) const {
+    return kGeneral ? arguments_.mask.at(work_.index, step.head, step.tile, work_.rank) : TileState::visible;
+  }
+
+  /// Steps go from the last tile to the first, so that blocks which start together share the L2 cache and their turns
+  /// follow closely. Past the end, the tile is below first_tile.
+  __device__ __forceinline__ Step step_after(Step step, int first_tile) const {
+    while (true) {
+      if (++step.head == heads().end) step = {step.tile - 1, heads().begin};
+      if (step.tile < first_tile || mask_state(step) != TileState::hidden) return step;
+      if (ordered() && thread_index() == 0) {
+        await_turn(step);
+        pass_turn(step);
+      }
+    }
+  }
+
+  // In a deterministic run, key tiles add to a query tile in their own order. One thread acts for the block.
+
+  __device__ __forceinline__ int* turn_counter(Step step) const {
+    const int64_t first_tile = params_.packed ? work_.sequence.queries.start / kQueries + int64_t{work_.index}
+                                              : int64_t{work_.index} * ceil_div(params_.queries.rows, kQueries);
+    return arguments_.turns + (first_tile + step.tile) * params_.queries.heads + step.head;
+  }
+
+  __device__ __forceinline__ void await_turn(Step step) const {
+    const int first_key_tile = Visibility(params_.band, work_.sequence).keys_of(step.tile * kQueries).begin / kKeys;
+    const volatile int* counter = turn_counter(step);
+    while (*counter != work_.rank - first_key_tile) {
+    }
+    __threadfence();
+  }
+
+  __device__ __forceinline__ void pass_turn(Step step) const {
+    __threadfence();
+    atomicAdd(turn_counter(step), 1);
+  }
+
+  __device__ __forceinline__ void fetch(Step step, int stage) const {
+    const Sequence& sequence = work_.sequence;
+    const int first_query = step.tile * kQueries;
+    const int first_row = sequence.queries.start + first_query;
+    const int count = sequence.queries.length - first_query;
+    query_tile(stage).template load_async<kThreads>(
+        {params_.q, work_.index, step.head, first_row, count, params_.key_dim});
+    output_gradient_tile(stage).template load_async<kThreads>(
+        {arguments_.tensors.grad_out, work_.index, step.head, first_row, count, params_.value_dim});
+
+    // The last threads take the queries and the first the keys, to share the work.
+    const int query = kThreads - 1 - thread_index();
+    if (query < kQueries) {
+      load_saved_row(shared_.rows[query], arguments_.tensors.statistics, arguments_.delta,
+                     params_.row_index(work_.index, step.head, first_row + query), query < count);
+    }
+    commit_copies();
+
+    if (!dropping()) return;
+    const DropoutStream stream(params_.dropout, work_.index, step.head);
+    if (query < kQueries) {
+      shared_.rows[query].dropout_word = stream.query_word(sequence.placement.query_position + first_query + query);
+    }
+    if (thread_index() < kKeys) {
+      shared_.key_words[thread_index()] =
+          stream.key_word(sequence.placement.key_position + first_key() + thread_index());
+    }
+  }
+
+  /// Writes one piece of the probabilities, after dropout, and of the scores' gradient.
+  __device__ __forceinline__ void differentiate_scores(Step step, int stage, int piece, bool whole) const {
+    const int row = ScorePieces::row(piece);
+    const int column = ScorePieces::column(piece);
+    const SavedRow* rows = shared_.rows + row;
+    const gpu::ScoreConstants& constants = arguments_.constants;
+    const auto place = [&] {
+      return place_in_head(work_.index, work_.sequence, step.head, step.tile * kQueries + row, first_key() + column);
+    };
+
+    Scores scores{};
+    Scores slopes;
+    multiply<T, kDim>(scores, rows_of<Factor::left>(query_tile(stage), row),
+                      rows_of<Factor::right>(key_tile(), column));
+    if constexpr (kGeneral) {
+      change_scores(scores, params_, constants, place(), mask_state(step) == TileState::partial,
+                    [&](float slope, int i, int j) { slopes(i, j) = slope; });
+    }
+    if (!whole) hide_by_position(scores, Visibility(params_.band, work_.sequence), place());
+    rebuild_probabilities<kGeneral>(scores, rows, constants.scale);
+
+    // The sign marks what is dropped.
+    constexpr bool kSigned = kDropout || kGeneral;
+    if (dropping()) {
+      for_each_dropout_decision(
+          scores, constants.dropout, [&](int i) { return rows[Scores::row(i)].dropout_word; },
+          shared_.key_words + column,
+          [](float& probability, bool kept) { probability = kept ? probability : -probability; });
+    }
+    probability_tile().template store<kSigned>(scores, row, column);
+    if constexpr (kGeneral) scores.for_each([&](float& probability, int i, int j) { probability *= slopes(i, j); });
+
+    Scores gradients{};
+    multiply<T, kDim>(gradients, rows_of<Factor::left>(output_gradient_tile(stage), row), value_operand(column));
+    gradients.for_each([&](float& gradient, int i, int j) {
+      const float probability = scores(i, j);
+      const float delta = rows[Scores::row(i)].delta;
+      if constexpr (kSigned) {
+        gradient = probability * (probability > 0 ? fmaf(gradient, constants.keep_scale, -delta) : delta);
+      } else {
+        gradient = probability * (gradient - delta);
+      }
+    });
+    score_gradient_tile().store(gradients, row, column);
+  }
+
+  __device__ __forceinline__ auto value_operand(int first) const {
+    if constexpr (kValuesInShared) {
+      return rows_of<Factor::right>(value_tile(), first);
+    } else {
+      return GlobalFloatsOperand{key_rows<T>(params_.v, key_head(), params_.value_dim).from(first)};
+    }
+  }
+
+  template <class AfterStep>
+  __device__ __forceinline__ void add_to_key_or_value_gradient(int stage, AfterStep after_step) {
+    const int piece = warp_ % (kWarps / 2);
+    const ScoreTile weights = has_keys_gradient() ? score_gradient_tile() : probability_tile();
+    const QueryTile rows = has_keys_gradient() ? query_tile(stage) : output_gradient_tile(stage);
+    multiply<T, kQueries>(gradient_, columns_of<Factor::left>(weights, KeyPieces::row(piece)),
+                          columns_of<Factor::right>(rows, KeyPieces::column(piece)), after_step);
+  }
+
+  /// A warp's piece of the queries' gradient, on its way to the sums.
+  struct QueryGradient {
+    using Tile = typename QueryPieces::Tile;
+    static constexpr int kBlocks = Tile::kLaneColumns / 4;
+
+    Tile values;
+    SumsCursor cursor;
+    int rows_left;
+    int columns_left;
+
+    __device__ __forceinline__ bool inside() const {
+      return __all_sync(kWholeWarp, rows_left > Tile::row_step(Tile::kLaneRows - 1) &&
+                                        columns_left > Tile::column_step(4 * (kBlocks - 1)));
+    }
+
+    /// Blocks go in order. Each check costs a branch, as atomic instructions are never predicated.
+    template <bool kChecked>
+    __device__ __forceinline__ void send(int block) {
+      const int j = 4 * block;
+      const int rows = Tile::column_step(j) < columns_left ? rows_left : 0;
+#pragma unroll
+      for (int i = 0; i < Tile::kLaneRows; ++i) {
+        if (!kChecked || Tile::row_step(i) < rows) {
+          cursor.add(Tile::row_step(i), {values(i, j), values(i, j + 1), values(i, j + 2), values(i, j + 3)});
+        }
+      }
+      cursor.next_block();
+    }
+
+    template <bool kChecked>
+    __device__ __forceinline__ void send_all() {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) send<kChecked>(block);
+    }
+  };
+
+  __device__ __forceinline__ QueryGradient query_gradient(Step step) const {
+    static_assert(QueryPieces::kCount == kWarps);
+    const int row = QueryPieces::row(warp_);
+    const int column = QueryPieces::column(warp_);
+    const Extent& extent = work_.sequence.queries;
+    const int query = step.tile * kQueries + row + QueryGradient::Tile::first_row();
+    QueryGradient gradient{{},
+                           {arguments_.sums, column / QueryGradientSums::kBlockColumns,
+                            params_.row_index(work_.index, step.head, extent.start + query), lane_index() % 4},
+                           extent.length - query,
+                           params_.key_dim - column};
+    multiply<T, kKeys>(gradient.values, rows_of<Factor::left>(score_gradient_tile(), row),
+                       columns_of<Factor::right, Terms::apart>(key_tile(), column));
+    return gradient;
+  }
+
+  __device__ __forceinline__ void write_results() {
+    const BackwardTensors& tensors = arguments_.tensors;
+    const GroupParts& parts = arguments_.parts;
+    const int piece = warp_ % (kWarps / 2);
+    const int row = KeyPieces::row(piece);
+    const int column = KeyPieces::column(piece);
+    const float factor = has_keys_gradient() ? arguments_.constants.scale : arguments_.constants.keep_scale;
+    gradient_.for_each([&](float& value, int, int) { value *= factor; });
+    await_copies();
+
+    if (kIsFloat<T> || parts.count > 1) {
+      const Rows& of_keys = parts.count > 1 ? parts.grad_k : tensors.grad_k;
+      const Rows& of_values = parts.count > 1 ? parts.grad_v : tensors.grad_v;
+      const GlobalRows<float> destination = has_keys_gradient()
+                                                ? key_rows<float>(of_keys, work_.head, params_.key_dim)
+                                                : key_rows<float>(of_values, work_.head, params_.value_dim);
+      write_floats(gradient_, destination, row, column);
+    } else {
+      // Passing through shared memory makes the stores 16 bytes wide.
+      (has_keys_gradient() ? key_tile() : value_tile()).store(gradient_, row, column);
+      __syncthreads();
+      key_tile().template write_to<kThreads>(key_rows<T>(tensors.grad_k, work_.head, params_.key_dim));
+      value_tile().template write_to<kThreads>(key_rows<T>(tensors.grad_v, work_.head, params_.value_dim));
+    }
+  }
+
+  const BackwardArguments& arguments_;
+  const Params& params_;
+  Shared& shared_;
+  const WorkItem& work_;
+  const int warp_;
+  typename KeyPieces::Tile gradient_{};  // of the keys or of the values
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
+    backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  auto& shared = dynamic_shared<typename BackwardBlock<Config>::Shared>();
+  if (take_work(arguments.params, arguments.schedule, shared.work).index < 0) return;
+  BackwardBlock<Config>(arguments, shared).run();
+}
+
+}  // namespace clearhead::detail::ampere

@@ -1,0 +1,127 @@
+#include "backends/ampere/passes.hpp"
+
+#include "backends/gpu/launch.hpp"
+#include "backends/gpu/side_results.hpp"
+
+namespace clearhead::detail::ampere {
+namespace {
+
+/// What the blocks that run together may stream, so that they find it in the L2 cache.
+constexpr int64_t kSectionBytes = 16 << 20;
+
+template <Pass kPass, DType kDType, int kDim = 32>
+const void* find_kernel(const KernelKey& key) {
+  if constexpr (kDim < kLargestDim) {
+    if (key.dim > kDim) return find_kernel<kPass, kDType, 2 * kDim>(key);
+  }
+  return kernel_address<kPass, kDType, kDim>(key.variant);
+}
+
+template <Pass kPass>
+const void* find_kernel(const KernelKey& key) {
+  if (key.dtype == DType::bfloat16) return find_kernel<kPass, DType::bfloat16>(key);
+  if (key.dtype == DType::float16) return find_kernel<kPass, DType::float16>(key);
+  return find_kernel<kPass, DType::float32>(key);
+}
+
+/// The costliest causal tile takes twice the average, so this many tiles can end evenly.
+int items_to_fill(const Machine& machine, int resident) {
+  return machine.multiprocessors * resident * 5 / 2;
+}
+
+/// `list` arrives with its tiles and heads. `row_bytes` is what streams past a unit, for each of its rows.
+Schedule place_schedule(const Params& params, gpu::WorkList list, int64_t row_bytes, int last_section_items,
+                        bool in_order, WorkspaceCursor& workspace) {
+  list.section_items = static_cast<int>(kSectionBytes / (greater<int64_t>(row_bytes, 1) * list.tile_rows));
+  if (params.ragged() || in_order) list.table = workspace.take<gpu::WorkTable>(1);
+  if (params.ragged()) list.sorted = workspace.take<gpu::ListedSequence>(params.batch);
+  return {list, last_section_items};
+}
+
+/// The fewest parts of a group that give enough items.
+int group_parts(const Params& params, int tile_rows, int wanted_items) {
+  const int64_t items =
+      int64_t{ceil_div(params.keys.rows, tile_rows)} * (params.packed ? 1 : params.batch) * params.keys.heads;
+  int parts = 1;
+  while (parts < params.group() && (params.group() % parts != 0 || items * parts < wanted_items)) ++parts;
+  return parts;
+}
+
+Rows place_parts(const Params& params, int parts, int dim, WorkspaceCursor& workspace) {
+  const int64_t head_stride = int64_t{params.keys.rows} * dim;
+  const int64_t batch_stride = head_stride * params.keys.heads * parts;
+  return {workspace.take<float>(batch_stride * (params.packed ? 1 : params.batch)), params.packed ? 0 : batch_stride,
+          head_stride, dim};
+}
+
+}  // namespace
+
+ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, const Machine& machine,
+                         WorkspaceCursor& workspace) {
+  const ForwardShape shape = forward_shape(kernel_for(params));
+  const int row_bytes = (params.key_dim + params.value_dim) * size_of(params.dtype) / params.group();
+  ForwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
+  arguments.schedule = place_schedule(params, {.tile_rows = shape.queries, .heads = params.queries.heads}, row_bytes,
+                                      items_to_fill(machine, shape.resident), /*in_order=*/false, workspace);
+  arguments.mask = place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/false, workspace);
+  return arguments;
+}
+
+BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, const Machine& machine,
+                          WorkspaceCursor& workspace) {
+  const BackwardShape shape = backward_shape(kernel_for(params));
+  const int wanted_items = items_to_fill(machine, shape.resident);
+  BackwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
+  GroupParts& parts = arguments.parts;
+  parts.count = group_parts(params, shape.keys, wanted_items);
+  parts.heads = params.group() / parts.count;
+
+  const int sum_columns = round_up(params.key_dim, QueryGradientSums::kBlockColumns);
+  const int64_t row_bytes = (params.key_dim + params.value_dim) * size_of(params.dtype) + sum_columns * 4;
+  arguments.schedule =
+      place_schedule(params, {.over_keys = true, .tile_rows = shape.keys, .heads = params.keys.heads * parts.count},
+                     row_bytes * parts.heads, wanted_items, params.deterministic, workspace);
+  arguments.mask = place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/true, workspace);
+  arguments.delta = workspace.take<float>(params.row_count());
+
+  const size_t before_zeroed = workspace.used();
+  arguments.sums = {workspace.take<float>(params.row_count() * sum_columns), params.row_count()};
+  if (parts.count > 1) {
+    parts.grad_k = place_parts(params, parts.count, params.key_dim, workspace);
+    parts.grad_v = place_parts(params, parts.count, params.value_dim, workspace);
+  }
+  if (params.deterministic) {
+    const gpu::WorkList query_tiles{.tile_rows = shape.queries, .heads = params.queries.heads};
+    arguments.turns = workspace.take<int>(query_tiles.most_items(params));
+  }
+  arguments.zeroed_bytes = static_cast<int64_t>(workspace.used() - before_zeroed);
+  return arguments;
+}
+
+void run(ForwardArguments arguments, const Launch& launch) {
+  const Params& params = arguments.params;
+  const KernelKey key = kernel_for(params);
+  const ForwardShape shape = forward_shape(key);
+  list_work(arguments, launch);
+  summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  gpu::launch_kernel(find_kernel<Pass::forward>(key),
+                     {arguments.schedule.list.most_items(params), shape.threads(), shape.shared_bytes(key)}, arguments,
+                     launch, "running the ampere backend's forward");
+}
+
+void run(BackwardArguments arguments, const Launch& launch) {
+  const Params& params = arguments.params;
+  const KernelKey key = kernel_for(params);
+  const BackwardShape shape = backward_shape(key);
+  list_work(arguments, launch);
+  summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  prepare_backward(arguments, launch);
+  gpu::launch_kernel(find_kernel<Pass::backward>(key),
+                     {arguments.schedule.list.most_items(params), shape.threads(), shape.shared_bytes(key)}, arguments,
+                     launch, "running the ampere backend's backward");
+  finish_backward(arguments, launch);
+  gpu::write_sink_gradient(params, arguments.tensors, arguments.delta, launch);
+  gpu::write_bias_gradient(params, arguments.tensors, arguments.delta, launch);
+}
+
+}  // namespace clearhead::detail::ampere
