@@ -61,10 +61,12 @@ clearhead_add_part(src/core)
 clearhead_add_part(src/planner)
 clearhead_add_part(src/runtime)
 
+if(NOT SKBUILD)
+  include(Package)
+endif()
 if(CLEARHEAD_WITH_TORCH)
   add_subdirectory(src/torch)
 endif()
-
 if(CLEARHEAD_WITH_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

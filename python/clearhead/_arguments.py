@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _INT64_MAX = 2**63 - 1
+_INTEGERS = (int, torch.SymInt, numbers.Integral)
 _OPTIONAL_TENSORS = (
     "bias",
     "sinks",
@@ -28,17 +29,23 @@ def _wrong_type(name: str, value: object, fix: str) -> TypeError:
 def _flag(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
-    if isinstance(value, torch.SymBool) or type(value).__module__ == "numpy" and value.dtype == bool:
+    if isinstance(value, torch.SymBool) or (type(value).__module__ == "numpy" and value.dtype == bool):
         return bool(value)
     raise _wrong_type(name, value, "True or False")
 
 
+def _as_int(name: str, value: Any, fix: str) -> Any:
+    """Leaves a traced integer symbolic, so that new values need no recompilation."""
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
+        raise _wrong_type(name, value, fix)
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
 def _integer(name: str, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
-        raise _wrong_type(name, value, "an int")
+    value = _as_int(name, value, "an int")
     if not -_INT64_MAX <= value <= _INT64_MAX:
         raise ValueError(f"clearhead: {name} is {value}. Use a value that fits in int64.")
-    return value if isinstance(value, int | torch.SymInt) else int(value)
+    return value
 
 
 def _real(name: str, value: Any) -> float:
@@ -61,8 +68,7 @@ def _seed(seed: Any, q: Tensor, dropout: float, dry_run: bool) -> Tensor | None:
     if isinstance(seed, Tensor):
         return seed
     if seed is not None:
-        if isinstance(seed, bool) or not isinstance(seed, int | torch.SymInt | numbers.Integral):
-            raise _wrong_type("seed", seed, "an int, a one-element int64 tensor or None")
+        seed = _as_int("seed", seed, "an int, a one-element int64 tensor or None")
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"clearhead: seed is {seed}. Use a value that fits in 64 bits.")
     if not 0 < dropout <= 1:
@@ -71,7 +77,7 @@ def _seed(seed: Any, q: Tensor, dropout: float, dry_run: bool) -> Tensor | None:
         return torch.empty(1, dtype=torch.int64, device=q.device)
     if seed is None:
         return torch.randint(_INT64_MAX, (1,), device=q.device)
-    return torch.full((1,), int(seed) - 2**64 if seed > _INT64_MAX else seed, dtype=torch.int64, device=q.device)
+    return torch.full((1,), seed - 2**64 if seed > _INT64_MAX else seed, dtype=torch.int64, device=q.device)
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype, dry_run: bool) -> Tensor:

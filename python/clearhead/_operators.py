@@ -12,7 +12,7 @@ from torch import Tensor
 _BINARY = Path(__file__).with_name("libclearhead_torch.so")
 if not _BINARY.exists():
     raise ImportError(f"clearhead: {_BINARY} is missing. Run `pip install .`, or put a build's python/ on PYTHONPATH.")
-torch.ops.load_library(str(_BINARY))  # type: ignore[no-untyped-call]
+torch.ops.load_library(str(_BINARY))
 
 forward = torch.ops.clearhead.forward.default
 backward = torch.ops.clearhead.backward.default
@@ -31,8 +31,8 @@ def _restore_memory_error(error: RuntimeError) -> None:
         raise torch.OutOfMemoryError(str(error)) from None
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    *inputs, out, lse, statistics = ctx.saved_tensors
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *saved: Any) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse, statistics = saved
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     with_bias, with_sinks = ctx.needs_input_grad[3:_DIFFERENTIABLE]
@@ -66,17 +66,16 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        if torch.is_grad_enabled():
-            return _FirstOrderOnly.apply(ctx, grads[0], grads[1], *ctx.saved_tensors[:_DIFFERENTIABLE])
-        return _gradients(ctx, grads[0], grads[1])
+        run = _FirstOrderOnly.apply if torch.is_grad_enabled() else _gradients
+        return run(ctx, grads[0], grads[1], *ctx.saved_tensors)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
     """The backward under create_graph=True. It depends on the inputs, so no second derivative can silently be zero."""
 
     @staticmethod
-    def forward(ctx: Any, attention_ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *inputs: Any) -> Any:
-        return _gradients(attention_ctx, grad_out, grad_lse)
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        return _gradients(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -124,7 +123,7 @@ def _traced_backward(*arguments: Any) -> tuple[Tensor, ...]:
     )
 
 
-_library = torch.library.Library("clearhead", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.impl("forward", forward_with_autograd, "Autograd")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("clearhead", "FRAGMENT")
+_library.impl("forward", forward_with_autograd, "Autograd")
 torch.library.register_fake("clearhead::forward", _traced_forward, lib=_library)
 torch.library.register_fake("clearhead::backward", _traced_backward, lib=_library)

@@ -24,15 +24,11 @@ std::span<const Candidate> backend_table() {
 #else
       Candidate{"cpu", RunsOn::cpu, nullptr, "not built; rebuild with CLEARHEAD_WITH_CPU=ON"},
 #endif
-#ifdef CLEARHEAD_WITH_REFERENCE
       Candidate{.name = "reference",
                 .runs_on = RunsOn::either,
                 .backend = &reference_backend(),
                 .absence = "",
                 .last_resort = true},
-#else
-      Candidate{"reference", RunsOn::either, nullptr, "not built"},
-#endif
   };
   return table;
 }

@@ -1,0 +1,103 @@
+# Each target does its own set-up into .venv, and needs the network only for what is missing.
+#
+#   make demo [TEXT=file]   train a small GPT, beside PyTorch's attention
+#   make test               C++ and Python tests; those that need a GPU are skipped without one
+#   make bench              time Clearhead beside the installed peers
+#   make lint               clang-format, clang-tidy, ruff and mypy
+#   make sanitize           C++ tests under the address, undefined-behaviour and thread sanitizers
+#   make                    only build
+#
+# ARGS goes to the demo, pytest or the benchmark. docs/building.md has the other variables.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+
+# The kernels take minutes to compile, so by default they are built only where they can run.
+NVCC := $(shell command -v $(or $(CUDACXX),nvcc) || command -v $(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin/nvcc)
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+CUDA ?= $(if $(and $(or $(NVCC),$(PREBUILT)),$(GPU)),ON,OFF)
+ifeq ($(filter ON OFF,$(CUDA)),)
+  $(error CUDA is '$(CUDA)'. Use ON or OFF)
+endif
+ifeq ($(CUDA),OFF)
+  export CUDA_VISIBLE_DEVICES :=
+  $(if $(GPU),$(warning Leaving the GPU unused, since $(if $(NVCC),CUDA is OFF,nvcc is not on the PATH)))
+endif
+
+BUILD ?= $(or $(PREBUILT),build/$(if $(filter ON,$(CUDA)),cuda,cpu))
+VENV_PYTHON := $(abspath $(VENV))/bin/python
+BASE_PYTHON := $(or $(shell command -v $(PYTHON)),$(error PYTHON is '$(PYTHON)', which is not on the PATH))
+export PATH := $(abspath $(VENV))/bin:$(PATH):$(dir $(BASE_PYTHON))
+export PYTHONPATH := $(abspath $(BUILD))/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+require = @"$(BASE_PYTHON)" tools/prepare_venv.py "$(VENV)" $(1)
+# Through env, because some versions of make look a command up in the PATH that they started with.
+CMAKE := env cmake
+compile = $(if $(PREBUILT),,$(CMAKE) --build "$(BUILD)" --parallel $(JOBS) $(1))
+
+.PHONY: build configure demo bench test test-cpp test-package test-python lint sanitize clean
+.NOTPARALLEL:
+
+build: configure
+	$(call compile,--target clearhead_python)
+
+configure:
+ifdef PREBUILT
+	$(call require,build)
+else
+	$(call require,build $(if $(filter ON,$(CUDA)),cuda))
+	$(CMAKE) -S . -B "$(BUILD)" -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(VENV_PYTHON)" \
+	  -DCLEARHEAD_WITH_CUDA=$(CUDA) $(CMAKE_ARGS)
+endif
+
+demo: build
+	"$(VENV_PYTHON)" examples/train_gpt.py $(if $(TEXT),"$(patsubst ~/%,$(HOME)/%,$(TEXT))") $(ARGS)
+
+bench: build
+	"$(VENV_PYTHON)" -m clearhead.cli bench $(ARGS)
+
+test: test-cpp $(if $(PREBUILT),,test-package) test-python
+
+test-cpp: configure
+	$(call compile)
+	@if [ -f "$(BUILD)/clearhead_tests" ]; then "$(BUILD)/clearhead_tests" --gtest_brief=1; \
+	else echo "SKIPPED the C++ tests: they need GoogleTest, which Debian calls libgtest-dev."; fi
+
+# Builds and runs the C++ example as a user would, against the installed package.
+test-package: configure
+	$(call compile,--target clearhead)
+	$(CMAKE) --install "$(BUILD)" --prefix "$(BUILD)/installed" >/dev/null
+	$(CMAKE) -S examples/cpp -B "$(BUILD)/example" -G Ninja --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH="$(abspath $(BUILD))/installed"
+	$(CMAKE) --build "$(BUILD)/example"
+	"$(BUILD)/example/packed_attention"
+
+test-python: build
+	$(call require,test)
+	"$(VENV_PYTHON)" -m pytest $(ARGS)
+
+CPP_FILES = $(shell find include src tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+lint: configure
+	$(call require,lint)
+	@command -v clang-format >/dev/null && command -v run-clang-tidy >/dev/null || \
+	  { echo "make lint needs clang-format and clang-tidy, from the packages of those names."; exit 1; }
+	"$(VENV_PYTHON)" -m ruff check .
+	"$(VENV_PYTHON)" -m ruff format --check .
+	"$(VENV_PYTHON)" -m mypy
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	run-clang-tidy -p "$(BUILD)" -j $(JOBS) -quiet '\.cpp$$'
+
+sanitize:
+	$(call require,build)
+	for kind in address,undefined thread; do \
+	  tree=build/sanitize-$${kind%,*}; \
+	  $(CMAKE) -S . -B $$tree -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+	    -DCLEARHEAD_WITH_CUDA=OFF -DCLEARHEAD_WITH_TORCH=OFF -DCLEARHEAD_SANITIZE=$$kind $(CMAKE_ARGS) && \
+	  $(CMAKE) --build $$tree --parallel $(JOBS) --target clearhead_tests && \
+	  $$tree/clearhead_tests --gtest_brief=1 || exit 1; \
+	done
+
+clean:
+	rm -rf build
