@@ -283,11 +283,15 @@ class BackwardBlock {
           shared_.key_words + column,
           [](float& probability, bool kept) { probability = kept ? probability : -probability; });
     }
-    probability_tile().template store<kSigned>(scores, row, column);
-    if constexpr (kGeneral) scores.for_each([&](float& probability, int i, int j) { probability *= slopes(i, j); });
+    // An early store frees the slopes' registers. A late one lets the exponentials overlap with the next product.
+    if constexpr (kGeneral) {
+      probability_tile().template store<kSigned>(scores, row, column);
+      scores.for_each([&](float& probability, int i, int j) { probability *= slopes(i, j); });
+    }
 
     Scores gradients{};
     multiply<T, kDim>(gradients, rows_of<Factor::left>(output_gradient_tile(stage), row), value_operand(column));
+    if constexpr (!kGeneral) probability_tile().template store<kSigned>(scores, row, column);
     gradients.for_each([&](float& gradient, int i, int j) {
       const float probability = scores(i, j);
       const float delta = rows[Scores::row(i)].delta;

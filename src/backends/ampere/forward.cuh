@@ -30,12 +30,22 @@ class ForwardBlock {
   using Scores = WarpTile<kWarpQueries, kKeys>;
   using Output = WarpTile<kWarpQueries, kDim / kValueParts>;
 
+  /// What a warp needs once for each tile. It waits in shared memory, as the tiles leave no registers.
+  struct alignas(16) Plan {
+    Range tiles;        // that any of the warp's queries sees
+    Range whole_tiles;  // that all of them see in full
+    T* keys;
+    T* values;
+    DropoutStream stream;
+  };
+
  public:
   struct Shared {
     std::byte queries[QueryTile::kBytes];
     std::byte keys[kStages][KeyTile::kBytes];
     std::byte values[kStages][KeyTile::kBytes];
     uint32_t key_words[kStages][kKeys];
+    Plan plans[kThreads / kWarpSize];
     WorkItem work;
   };
   static_assert(sizeof(Shared) <= Config::kShape.shared_bytes(Config::kKey));
@@ -45,42 +55,15 @@ class ForwardBlock {
         params_(arguments.params),
         shared_(shared),
         work_(shared.work),
-        query_tile_(ceil_div(work_.sequence.queries.length, kQueries) - 1 - work_.rank),
-        warp_row_(warp_index() / kValueParts * kWarpQueries),
-        warp_column_(kValueParts == 1 ? 0 : warp_index() % kValueParts * (kDim / kValueParts)),
+        warp_(warp_index()),
         softmax_(arguments.constants.scale) {}
 
   __device__ __forceinline__ void run() {
-    const Sequence& sequence = work_.sequence;
-    const int key_head = work_.head / params_.group();
-    const GlobalRows<T> keys(params_.k, work_.index, key_head, sequence.keys.start, sequence.keys.length,
-                             params_.key_dim);
-    const GlobalRows<T> values(params_.v, work_.index, key_head, sequence.keys.start, sequence.keys.length,
-                               params_.value_dim);
     const QueryTile queries{shared_address(shared_.queries)};
     queries.template load_async<kThreads>(query_rows(params_.q, params_.key_dim));
-
-    const Visibility visibility(params_.band, sequence);
-    const Range tiles = visibility.keys_of_any({first_query(), first_query() + kQueries}).tiles(kKeys);
-    const Range warp_queries{first_query() + warp_row_, first_query() + warp_row_ + kWarpQueries};
-    const bool warp_inside = warp_queries.begin < sequence.queries.length;
-    const Range warp_tiles = warp_inside ? visibility.keys_of_any(warp_queries).tiles(kKeys) : Range{};
-    const Range seen_by_all = warp_inside ? visibility.keys_of_all(warp_queries) : Range{};
-
-    const auto key_tile = [&](int stage) { return KeyTile{shared_address(shared_.keys[stage])}; };
-    const auto value_tile = [&](int stage) { return KeyTile{shared_address(shared_.values[stage])}; };
-    const auto fetch_keys = [&](int tile, int stage) {
-      key_tile(stage).template load_async<kThreads>(keys.from(tile * kKeys));
-      commit_copies();
-    };
-    const auto fetch_values = [&](int tile, int stage) {
-      value_tile(stage).template load_async<kThreads>(values.from(tile * kKeys));
-      commit_copies();
-      if (dropping() && thread_index() < kKeys) {
-        shared_.key_words[stage][thread_index()] =
-            stream_.key_word(sequence.placement.key_position + tile * kKeys + thread_index());
-      }
-    };
+    make_plan();
+    const Range tiles =
+        Visibility(params_.band, work_.sequence).keys_of_any({first_query(), first_query() + kQueries}).tiles(kKeys);
 
     int tile = unhidden_tile_before(tiles.end, tiles);
     if (tile >= tiles.begin) fetch_keys(tile, 0);
@@ -90,7 +73,7 @@ class ForwardBlock {
 
     int stage = 0;
     while (tile >= tiles.begin) {
-      const bool active = warp_tiles.contains(tile);
+      const bool active = plan().tiles.contains(tile);
       const int next = unhidden_tile_before(tile, tiles);
       await_copies();
       if constexpr (kStages == 1) {
@@ -103,7 +86,7 @@ class ForwardBlock {
       Scores scores;
       if (active) {
         scores = {};
-        multiply<T, kDim>(scores, rows_of<Factor::left>(queries, warp_row_),
+        multiply<T, kDim>(scores, rows_of<Factor::left>(queries, warp_row()),
                           rows_of<Factor::right>(key_tile(stage), 0));
       }
 
@@ -113,11 +96,11 @@ class ForwardBlock {
       }
 
       if (active) {
-        finish_scores(scores, tile, seen_by_all.covers({tile * kKeys, (tile + 1) * kKeys}));
+        finish_scores(scores, tile, plan().whole_tiles.contains(tile));
         softmax_.update(scores, out_);
         if (dropping()) drop(scores, stage);
         multiply<T, kKeys>(out_, RegisterOperand<T, Scores>{scores},
-                           columns_of<Factor::right>(value_tile(stage), warp_column_));
+                           columns_of<Factor::right>(value_tile(stage), warp_column()));
       }
       tile = next;
       stage ^= kStages - 1;
@@ -126,7 +109,15 @@ class ForwardBlock {
   }
 
  private:
-  __device__ __forceinline__ int first_query() const { return query_tile_ * kQueries; }
+  __device__ __forceinline__ int query_tile() const {
+    return (work_.sequence.queries.length - 1) / kQueries - work_.rank;
+  }
+  __device__ __forceinline__ int first_query() const { return query_tile() * kQueries; }
+  __device__ __forceinline__ int warp_row() const { return warp_ / kValueParts * kWarpQueries; }
+  __device__ __forceinline__ int warp_column() const { return warp_ % kValueParts * (kDim / kValueParts); }
+  __device__ __forceinline__ const Plan& plan() const { return shared_.plans[warp_]; }
+  __device__ __forceinline__ KeyTile key_tile(int stage) const { return {shared_address(shared_.keys[stage])}; }
+  __device__ __forceinline__ KeyTile value_tile(int stage) const { return {shared_address(shared_.values[stage])}; }
   __device__ __forceinline__ bool dropping() const { return kDropout || (kGeneral && params_.dropout.seed != nullptr); }
 
   __device__ __forceinline__ GlobalRows<T> query_rows(const Rows& tensor, int dim) const {
@@ -134,8 +125,41 @@ class ForwardBlock {
     return {tensor, work_.index, work_.head, extent.start + first_query(), extent.length - first_query(), dim};
   }
 
+  __device__ __forceinline__ void make_plan() const {
+    const Sequence& sequence = work_.sequence;
+    const int key_head = work_.head / params_.group();
+    Plan plan{.keys = params_.k.at<T>(work_.index, key_head, sequence.keys.start),
+              .values = params_.v.at<T>(work_.index, key_head, sequence.keys.start)};
+    const Range queries{first_query() + warp_row(), first_query() + warp_row() + kWarpQueries};
+    if (queries.begin < sequence.queries.length) {
+      const Visibility visibility(params_.band, sequence);
+      const Range seen_by_all = visibility.keys_of_all(queries);
+      plan.tiles = visibility.keys_of_any(queries).tiles(kKeys);
+      plan.whole_tiles = {ceil_div(seen_by_all.begin, kKeys), seen_by_all.end / kKeys};
+    }
+    if (dropping()) plan.stream = DropoutStream(params_.dropout, work_.index, work_.head);
+    if (lane_index() == 0) shared_.plans[warp_] = plan;
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void fetch_keys(int tile, int stage) const {
+    const GlobalRows<T> keys(plan().keys, params_.k.row_stride, work_.sequence.keys.length, params_.key_dim);
+    key_tile(stage).template load_async<kThreads>(keys.from(tile * kKeys));
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void fetch_values(int tile, int stage) const {
+    const GlobalRows<T> values(plan().values, params_.v.row_stride, work_.sequence.keys.length, params_.value_dim);
+    value_tile(stage).template load_async<kThreads>(values.from(tile * kKeys));
+    commit_copies();
+    if (dropping() && thread_index() < kKeys) {
+      shared_.key_words[stage][thread_index()] =
+          plan().stream.key_word(work_.sequence.placement.key_position + tile * kKeys + thread_index());
+    }
+  }
+
   __device__ __forceinline__ TileState mask_state(int tile) const {
-    return kGeneral ? arguments_.mask.at(work_.index, work_.head, query_tile_, tile) : TileState::visible;
+    return kGeneral ? arguments_.mask.at(work_.index, work_.head, query_tile(), tile) : TileState::visible;
   }
 
   /// Below tiles.begin if there is none.
@@ -148,7 +172,7 @@ class ForwardBlock {
 
   __device__ __forceinline__ void finish_scores(Scores& scores, int tile, bool whole) const {
     const auto place = [&] {
-      return place_in_head(work_.index, work_.sequence, work_.head, first_query() + warp_row_, tile * kKeys);
+      return place_in_head(work_.index, work_.sequence, work_.head, first_query() + warp_row(), tile * kKeys);
     };
     if constexpr (kGeneral) {
       const bool masked = mask_state(tile) == TileState::partial;
@@ -158,10 +182,9 @@ class ForwardBlock {
   }
 
   __device__ __forceinline__ void draw_query_words() {
-    stream_ = DropoutStream(params_.dropout, work_.index, work_.head);
-    const int position = work_.sequence.placement.query_position + first_query() + warp_row_;
+    const int position = work_.sequence.placement.query_position + first_query() + warp_row();
 #pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) query_words_[i] = stream_.query_word(position + Scores::row(i));
+    for (int i = 0; i < Scores::kLaneRows; ++i) query_words_[i] = plan().stream.query_word(position + Scores::row(i));
   }
 
   __device__ __forceinline__ void drop(Scores& weights, int stage) const {
@@ -183,8 +206,8 @@ class ForwardBlock {
       if (i == own) row = candidate;
     }
     const FinishedRow<float> finished = finish_row(row.max, row.sum, sink);
-    const int query = first_query() + warp_row_ + Output::row(own);
-    if (own < Output::kLaneRows && warp_column_ == 0 && query < extent.length) {
+    const int query = first_query() + warp_row() + Output::row(own);
+    if (own < Output::kLaneRows && warp_column() == 0 && query < extent.length) {
       const int64_t index = params_.row_index(work_.index, work_.head, extent.start + query);
       static_cast<float*>(arguments_.tensors.lse)[index] = finished.lse;
       static_cast<RowStatistics<float>*>(arguments_.tensors.statistics)[index] = finished.statistics;
@@ -199,7 +222,7 @@ class ForwardBlock {
     // Passing through the queries' tile makes the stores 16 bytes wide.
     const QueryTile staged{shared_address(shared_.queries)};
     await_copies();
-    staged.store(out_, warp_row_, warp_column_);
+    staged.store(out_, warp_row(), warp_column());
     __syncthreads();
     staged.template write_to<kThreads>(query_rows(arguments_.tensors.out, params_.value_dim));
   }
@@ -208,12 +231,10 @@ class ForwardBlock {
   const Params& params_;
   Shared& shared_;
   const WorkItem& work_;
-  const int query_tile_;
-  const int warp_row_;
-  const int warp_column_;
+  const unsigned warp_;
   OnlineSoftmax<kWarpQueries, kGeneral> softmax_;
   Output out_{};
-  DropoutStream stream_;
+
   uint32_t query_words_[Scores::kLaneRows] = {};
 };
 

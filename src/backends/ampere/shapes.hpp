@@ -53,7 +53,8 @@ struct ForwardShape {
   constexpr int threads() const { return 32 * queries / warp_queries * value_parts; }
 
   constexpr int shared_bytes(const KernelKey& key) const {
-    return (queries + 2 * stages * keys) * key.dim * size_of(key.dtype) + stages * keys * 4 + kWorkItemBytes;
+    return (queries + 2 * stages * keys) * key.dim * size_of(key.dtype) + stages * keys * 4 + threads() * 2 +
+           kWorkItemBytes;
   }
 };
 
