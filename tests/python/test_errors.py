@@ -221,3 +221,11 @@ def test_second_derivatives_raise_instead_of_being_zero():
     (gradient,) = torch.autograd.grad(clearhead.attention(q, q, q, layout="bshd").sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         (gradient.square().sum() + q.sum()).backward()
+
+
+def test_forward_mode_and_torch_func_raise_instead_of_dropping_tangents():
+    q = torch.randn(1, 4, 1, 8)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        clearhead.attention(torch.autograd.forward_ad.make_dual(q, q), q, q, layout="bshd")
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda q: clearhead.attention(q, q, q, layout="bshd").sum())(q)
