@@ -33,10 +33,10 @@ CLEARHEAD_INLINE void store_down(float* matrix, int stride, int row, int lane, F
 
 /// Likewise, for a product that sums over lanes.
 CLEARHEAD_INLINE void store_across(float* matrix, int stride, int row, int lane, Floats first, Floats second) {
-  const __m512i both = round_both(first, second);
+  const __m512 both = _mm512_castsi512_ps(round_both(first, second));
   float* cells = matrix + row * stride + lane / 2;
-  _mm256_storeu_ps(cells, _mm512_castps512_ps256(_mm512_castsi512_ps(both)));
-  _mm256_storeu_ps(cells + stride, _mm512_extractf32x8_ps(_mm512_castsi512_ps(both), 1));
+  _mm256_storeu_ps(cells, _mm512_extractf32x8_ps(both, 0));
+  _mm256_storeu_ps(cells + stride, _mm512_extractf32x8_ps(both, 1));
 }
 
 #else
