@@ -10,7 +10,8 @@
 
 namespace clearhead::detail {
 
-/// The words of one head of one sequence.
+/// The words of one head of one sequence. All heads share the keys' words, as if their queries were further rows of
+/// one mask, so a kernel that holds keys draws them once.
 class DropoutStream {
  public:
   DropoutStream() = default;
@@ -22,11 +23,13 @@ class DropoutStream {
                       static_cast<uint32_t>(head) + static_cast<uint32_t>(params.head_offset)) {}
 
   CLEARHEAD_HOST_DEVICE DropoutStream(uint64_t seed, uint32_t sequence, uint32_t head)
-      : state_(mix(mix(seed + kIncrement) + kIncrement * ((uint64_t{sequence} << 32U) | head))) {}
+      : queries_(state_of(seed, sequence, head)), keys_(state_of(seed, sequence, 0)) {}
 
-  CLEARHEAD_HOST_DEVICE uint32_t query_word(int position) const { return word(2U * static_cast<uint32_t>(position)); }
+  CLEARHEAD_HOST_DEVICE uint32_t query_word(int position) const {
+    return word(queries_, 2U * static_cast<uint32_t>(position));
+  }
   CLEARHEAD_HOST_DEVICE uint32_t key_word(int position) const {
-    return word(2U * static_cast<uint32_t>(position) + 1U);
+    return word(keys_, 2U * static_cast<uint32_t>(position) + 1U);
   }
 
  private:
@@ -38,11 +41,16 @@ class DropoutStream {
     return x ^ (x >> 31U);
   }
 
-  CLEARHEAD_HOST_DEVICE uint32_t word(uint32_t index) const {
-    return static_cast<uint32_t>(mix(state_ + kIncrement * index) >> 32U) | 1U;
+  CLEARHEAD_HOST_DEVICE static uint64_t state_of(uint64_t seed, uint32_t sequence, uint32_t head) {
+    return mix(mix(seed + kIncrement) + kIncrement * ((uint64_t{sequence} << 32U) | head));
   }
 
-  uint64_t state_ = 0;
+  CLEARHEAD_HOST_DEVICE static uint32_t word(uint64_t state, uint32_t index) {
+    return static_cast<uint32_t>(mix(state + kIncrement * index) >> 32U) | 1U;
+  }
+
+  uint64_t queries_ = 0;
+  uint64_t keys_ = 0;
 };
 
 struct DropoutRule {

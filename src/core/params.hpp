@@ -143,7 +143,7 @@ struct Params {
 /// their sum loses log_sum when max is huge. A row that sees nothing, or is unused, has max -inf and log_sum 0.
 template <class Real>
 struct alignas(2 * sizeof(Real)) RowStatistics {
-  Real max;      // the largest visible score, without the sink
+  Real max;      // no visible score is greater; the largest of them if it is huge or max_logit is wanted
   Real log_sum;  // log of the sum of exp(score - max), with the sink
 };
 

@@ -46,6 +46,16 @@ CLEARHEAD_HOST_DEVICE constexpr int round_down(int a, int multiple) {
   return a - (rest < 0 ? rest + multiple : rest);
 }
 
+/// Bisects [0, count) for a condition that holds from index 0 up to some point.
+template <class Condition>
+CLEARHEAD_HOST_DEVICE int last_index_where(int count, Condition holds) {
+  int low = 0;
+  for (; count > 1; count -= count / 2) {
+    if (holds(low + count / 2)) low += count / 2;
+  }
+  return low;
+}
+
 CLEARHEAD_HOST_DEVICE constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::boolean:

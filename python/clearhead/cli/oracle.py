@@ -36,10 +36,12 @@ def dropout_keeps(seed: int, rate: float, sequences: Tensor, heads: Tensor, quer
     """The dropout mask [sequences, heads, queries, keys] at the given int64 indices."""
     step = _signed(_GOLDEN)
     origin = int(_splitmix(torch.tensor(_signed(seed + _GOLDEN))))
-    streams = _splitmix(origin + step * ((sequences[:, None] << 32) | heads))
-    counters = torch.cat([2 * queries, 2 * keys + 1])
-    words = ((_splitmix(streams[..., None] + step * counters) >> 32) & _LOW_WORD) | 1
-    query_words, key_words = words.split([len(queries), len(keys)], dim=-1)
+
+    def words(of_heads: Tensor, counters: Tensor) -> Tensor:
+        streams = _splitmix(origin + step * ((sequences[:, None] << 32) | of_heads))
+        return ((_splitmix(streams[..., None] + step * counters) >> 32) & _LOW_WORD) | 1
+
+    query_words, key_words = words(heads, 2 * queries), words(heads.new_zeros(1), 2 * keys + 1)
     products: Tensor = (query_words[..., :, None] * key_words[..., None, :]).bitwise_and_(_LOW_WORD)
     return products > min(int(rate * 2**32), _LOW_WORD)
 
