@@ -40,7 +40,7 @@ class Size:
 
 SIZES = {
     "cuda": Size(layers=6, heads=8, rows=16, row_length=2048),
-    "cpu": Size(layers=3, heads=2, rows=4, row_length=512),
+    "cpu": Size(layers=2, heads=2, rows=4, row_length=512),
 }
 
 
@@ -77,6 +77,13 @@ def pytorch_attention(batch: Batch, dropout: float) -> Attend:
     return attend
 
 
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotary position embedding."""
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -86,9 +93,9 @@ class Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, angles: Tensor, attend: Attend) -> Tensor:
         q, k, v = self.qkv(x).unflatten(1, (3, -1, HEAD_SIZE)).unbind(1)
-        x = x + self.mix(attend(q, k, v).flatten(1))
+        x = x + self.mix(attend(rotate(q, angles), rotate(k, angles), v).flatten(1))
         out: Tensor = x + self.mlp(x)
         return out
 
@@ -98,16 +105,14 @@ class Gpt(nn.Module):
         super().__init__()
         width = size.heads * HEAD_SIZE
         self.tokens = nn.Embedding(BYTES, width)
-        self.positions = nn.Embedding(size.row_length, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(size.layers))
         self.logits = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTES))
-        for table in (self.tokens, self.positions):
-            nn.init.normal_(table.weight, std=0.05)
 
     def forward(self, batch: Batch, attend: Attend) -> Tensor:
-        x = self.tokens(batch.tokens) + self.positions(batch.positions)
+        x = self.tokens(batch.tokens)
+        angles = batch.positions[:, None, None] * torch.logspace(0, -3, HEAD_SIZE // 2, device=x.device)
         for block in self.blocks:
-            x = block(x, attend)
+            x = block(x, angles, attend)
         return functional.cross_entropy(self.logits(x), batch.targets)
 
 
@@ -122,7 +127,7 @@ def documents(text: bytes, longest: int) -> Iterator[bytes]:
     draw = random.Random(0)
     while True:
         first = draw.randrange(len(pieces))
-        run = pieces[first : first + draw.randint(1, 8)]
+        run = pieces[first : first + draw.randint(1, longest // 256)]
         yield b"".join(piece[:-1] for piece in run) + run[-1][-1:]
 
 
@@ -144,7 +149,7 @@ def train(
 ) -> tuple[list[float], float]:
     """Returns the mean loss of each stretch of steps, and the tokens per second of the median stretch."""
     device = batches[0].tokens.device.type
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.4 / model.tokens.embedding_dim, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.6 / model.tokens.embedding_dim, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 1 - step / (len(batches) + 1))
     )
