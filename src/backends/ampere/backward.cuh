@@ -82,6 +82,12 @@ class BackwardBlock {
     }
     commit_copies();
 
+    if (dropping() && thread_index() < kKeys) {
+      shared_.key_words[thread_index()] =
+          DropoutStream(params_.dropout, work_.index, heads().begin)
+              .key_word(work_.sequence.placement.key_position + first_key() + thread_index());
+    }
+
     const Range keys{first_key(), first_key() + kKeys};
     const Visibility visibility(params_.band, work_.sequence);
     const Range tiles = visibility.queries_of_any(keys).tiles(kQueries);
@@ -235,22 +241,15 @@ class BackwardBlock {
     output_gradient_tile(stage).template load_async<kThreads>(
         {arguments_.tensors.grad_out, work_.index, step.head, first_row, count, params_.value_dim});
 
-    // The last threads take the queries and the first the keys, to share the work.
-    const int query = kThreads - 1 - thread_index();
+    const int query = thread_index();
     if (query < kQueries) {
       load_saved_row(shared_.rows[query], arguments_.tensors.statistics, arguments_.delta,
                      params_.row_index(work_.index, step.head, first_row + query), query < count);
     }
     commit_copies();
-
-    if (!dropping()) return;
-    const DropoutStream stream(params_.dropout, work_.index, step.head);
-    if (query < kQueries) {
-      shared_.rows[query].dropout_word = stream.query_word(sequence.placement.query_position + first_query + query);
-    }
-    if (thread_index() < kKeys) {
-      shared_.key_words[thread_index()] =
-          stream.key_word(sequence.placement.key_position + first_key() + thread_index());
+    if (dropping() && query < kQueries) {
+      shared_.rows[query].dropout_word = DropoutStream(params_.dropout, work_.index, step.head)
+                                             .query_word(sequence.placement.query_position + first_query + query);
     }
   }
 
