@@ -28,7 +28,25 @@ class StackReader {
     return torch::stable::detail::to<T>(*next_++);
   }
 
+  // Not take<std::string>: in the headers of PyTorch 2.11, that leaks a string each time.
+  std::string take_string() { return consume(take<StringHandle>()); }
+
+  std::optional<std::string> take_optional_string() {
+    const auto handle = take<std::optional<StringHandle>>();
+    return handle ? std::optional(consume(*handle)) : std::nullopt;
+  }
+
  private:
+  static std::string consume(StringHandle handle) {
+    const char* characters = nullptr;
+    size_t length = 0;
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+    std::string text(characters, length);
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+    return text;
+  }
+
   const StableIValue* next_;
 };
 
@@ -53,19 +71,19 @@ struct Inputs {
   OptionalTensor mask = stack.take<OptionalTensor>();
   OptionalTensor alibi_slopes = stack.take<OptionalTensor>();
   OptionalTensor seed = stack.take<OptionalTensor>();
-  std::string layout = stack.take<std::string>();
+  std::string layout = stack.take_string();
   bool causal = stack.take<bool>();
   int64_t window_left = stack.take<int64_t>();
   int64_t window_right = stack.take<int64_t>();
   std::optional<int64_t> chunk = stack.take<std::optional<int64_t>>();
-  std::string align = stack.take<std::string>();
+  std::string align = stack.take_string();
   std::optional<double> scale = stack.take<std::optional<double>>();
   std::optional<double> softcap = stack.take<std::optional<double>>();
   double dropout = stack.take<double>();
   int64_t head_offset = stack.take<int64_t>();
   int64_t sequence_offset = stack.take<int64_t>();
   bool deterministic = stack.take<bool>();
-  Policy policy{stack.take<std::optional<std::string>>()};
+  Policy policy{stack.take_optional_string()};
 
   Arguments arguments() const {
     return {.layout = parse_layout(layout),
