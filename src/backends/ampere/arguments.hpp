@@ -1,10 +1,10 @@
 // What the host hands to the kernels.
 #pragma once
 
-#include "backends/ampere/mask_summary.hpp"
 #include "backends/ampere/schedule.hpp"
 #include "backends/ampere/shapes.hpp"
 #include "backends/backend.hpp"
+#include "backends/gpu/mask_summary.hpp"
 #include "backends/gpu/score_constants.hpp"
 
 namespace clearhead::detail::ampere {
@@ -14,7 +14,7 @@ struct ForwardArguments {
   ForwardTensors tensors;
   gpu::ScoreConstants constants;
   Schedule schedule{};
-  MaskSummary mask{};
+  gpu::MaskSummary mask{};
 };
 
 /// Every key tile adds its share of the queries' gradient here, in blocks of 16 columns.
@@ -39,7 +39,7 @@ struct BackwardArguments {
   BackwardTensors tensors;
   gpu::ScoreConstants constants;
   Schedule schedule{};
-  MaskSummary mask{};
+  gpu::MaskSummary mask{};
   float* delta = nullptr;
   QueryGradientSums sums{};
   GroupParts parts{};

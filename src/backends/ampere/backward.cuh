@@ -193,8 +193,8 @@ class BackwardBlock {
     return {tensor, work_.index, head, extent.start + first_key(), extent.length - first_key(), dim};
   }
 
-  __device__ __forceinline__ TileState mask_state(Step step) const {
-    return kGeneral ? arguments_.mask.at(work_.index, step.head, step.tile, work_.rank) : TileState::visible;
+  __device__ __forceinline__ gpu::TileState mask_state(Step step) const {
+    return kGeneral ? arguments_.mask.at(work_.index, step.head, step.tile, work_.rank) : gpu::TileState::visible;
   }
 
   /// Steps go from the last tile to the first, so that blocks which start together share the L2 cache and their turns
@@ -202,7 +202,7 @@ class BackwardBlock {
   __device__ __forceinline__ Step step_after(Step step, int first_tile) const {
     while (true) {
       if (++step.head == heads().end) step = {step.tile - 1, heads().begin};
-      if (step.tile < first_tile || mask_state(step) != TileState::hidden) return step;
+      if (step.tile < first_tile || mask_state(step) != gpu::TileState::hidden) return step;
       if (ordered() && thread_index() == 0) {
         await_turn(step);
         pass_turn(step);
@@ -268,7 +268,7 @@ class BackwardBlock {
     multiply<T, kDim>(scores, rows_of<Factor::left>(query_tile(stage), row),
                       rows_of<Factor::right>(key_tile(), column));
     if constexpr (kGeneral) {
-      change_scores(scores, params_, constants, place(), mask_state(step) == TileState::partial,
+      change_scores(scores, params_, constants, place(), mask_state(step) == gpu::TileState::partial,
                     [&](float slope, int i, int j) { slopes(i, j) = slope; });
     }
     if (!whole) hide_by_position(scores, Visibility(params_.band, work_.sequence), place());

@@ -158,15 +158,15 @@ class ForwardBlock {
     }
   }
 
-  __device__ __forceinline__ TileState mask_state(int tile) const {
-    return kGeneral ? arguments_.mask.at(work_.index, work_.head, query_tile(), tile) : TileState::visible;
+  __device__ __forceinline__ gpu::TileState mask_state(int tile) const {
+    return kGeneral ? arguments_.mask.at(work_.index, work_.head, query_tile(), tile) : gpu::TileState::visible;
   }
 
   /// Below tiles.begin if there is none.
   __device__ __forceinline__ int unhidden_tile_before(int tile, Range tiles) const {
     do {
       --tile;
-    } while (kGeneral && tile >= tiles.begin && mask_state(tile) == TileState::hidden);
+    } while (kGeneral && tile >= tiles.begin && mask_state(tile) == gpu::TileState::hidden);
     return tile;
   }
 
@@ -175,7 +175,7 @@ class ForwardBlock {
       return place_in_head(work_.index, work_.sequence, work_.head, first_query() + warp_row(), tile * kKeys);
     };
     if constexpr (kGeneral) {
-      const bool masked = mask_state(tile) == TileState::partial;
+      const bool masked = mask_state(tile) == gpu::TileState::partial;
       change_scores(scores, params_, arguments_.constants, place(), masked, IgnoreSlope{});
     }
     if (!whole) hide_by_position(scores, Visibility(params_.band, work_.sequence), place());

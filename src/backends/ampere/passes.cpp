@@ -63,7 +63,7 @@ ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, co
   ForwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
   arguments.schedule = place_schedule(params, {.tile_rows = shape.queries, .heads = params.queries.heads}, row_bytes,
                                       items_to_fill(machine, shape.resident), /*in_order=*/false, workspace);
-  arguments.mask = place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/false, workspace);
+  arguments.mask = gpu::place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/false, workspace);
   return arguments;
 }
 
@@ -81,7 +81,7 @@ BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, 
   arguments.schedule =
       place_schedule(params, {.over_keys = true, .tile_rows = shape.keys, .heads = params.keys.heads * parts.count},
                      row_bytes * parts.heads, wanted_items, params.deterministic, workspace);
-  arguments.mask = place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/true, workspace);
+  arguments.mask = gpu::place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/true, workspace);
   arguments.delta = workspace.take<float>(params.row_count());
 
   const size_t before_zeroed = workspace.used();
@@ -103,7 +103,7 @@ void run(ForwardArguments arguments, const Launch& launch) {
   const KernelKey key = kernel_for(params);
   const ForwardShape shape = forward_shape(key);
   list_work(arguments, launch);
-  summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  gpu::summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
   gpu::launch_kernel(find_kernel<Pass::forward>(key),
                      {arguments.schedule.list.most_items(params), shape.threads(), shape.shared_bytes(key)}, arguments,
                      launch, "running the ampere backend's forward");
@@ -114,7 +114,7 @@ void run(BackwardArguments arguments, const Launch& launch) {
   const KernelKey key = kernel_for(params);
   const BackwardShape shape = backward_shape(key);
   list_work(arguments, launch);
-  summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  gpu::summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
   prepare_backward(arguments, launch);
   gpu::launch_kernel(find_kernel<Pass::backward>(key),
                      {arguments.schedule.list.most_items(params), shape.threads(), shape.shared_bytes(key)}, arguments,
