@@ -39,7 +39,7 @@ class Size:
 
 
 SIZES = {
-    "cuda": Size(layers=6, heads=8, rows=16, row_length=2048),
+    "cuda": Size(layers=6, heads=8, rows=32, row_length=1024),
     "cpu": Size(layers=2, heads=2, rows=4, row_length=512),
 }
 
