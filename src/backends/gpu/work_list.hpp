@@ -72,7 +72,8 @@ struct WorkList {
   }
 
   CLEARHEAD_HOST_DEVICE WorkPlace locate(const Run& run, int item) const {
-    const int full_width = ceil_div(section_items, run.tiles);
+    // Short key tiles end evenly anyway, and gain more from a smaller share of the cache.
+    const int full_width = greater((over_keys && run.tiles <= 16 ? section_items / 2 : section_items) / run.tiles, 1);
     // The one narrow section goes first, since only the last section has to fill the machine.
     int width = run.sequences * heads % full_width;
     int first_unit = 0;

@@ -1,0 +1,133 @@
+// What the host hands to the attention kernels.
+#pragma once
+
+#include "backends/gpu/work_list.hpp"
+#include "backends/hopper/column_values.hpp"
+#include "backends/hopper/steps.hpp"
+#include "backends/hopper/tensor_map.hpp"
+#include "core/dropout.hpp"
+
+namespace clearhead::detail::hopper {
+
+struct CommonArguments {
+  RowsMap q;
+  RowsMap k;
+  RowsMap v;
+  CUtensorMap bias;  // if bias_mapped
+  Params params;
+  gpu::WorkList work;
+  MaskSummary mask;
+  DropoutRule dropout;
+  // Single-precision copies, which instructions can take straight from the kernel's arguments.
+  float scale;
+  float softcap;
+  float keep_scale;
+  bool bias_mapped;
+};
+
+struct ForwardArguments : CommonArguments {
+  RowsMap out;
+  float* lse;
+  RowStatistics<float>* statistics;
+  bool needs_maxima;  // otherwise the statistics hold a bound in place of the maximum
+};
+
+/// What the backward needs of 16 queries of one head. Queries past the sequence's end hold zeros.
+struct QueryBlock {
+  // A probability is exp2(score * log2(e) - offset). If the row's maximum is huge, that is subtracted first.
+  ColumnValues<float> offset;
+  ColumnValues<float> delta;  // dot(grad_out, out) - grad_lse, divided by dropout's keep_scale
+  ColumnValues<uint32_t> dropout_words;
+  uint32_t huge_rows;  // one bit each
+};
+
+/// Float sums of a gradient, as [sequence][head][panel][row] rows of 64 columns; packed rows have no sequence
+/// level. A tile's rows are contiguous, so a bulk copy moves just those inside the sequence.
+struct PanelSums {
+  float* data;
+  int sequences;
+  int heads;
+  int panels;
+  int rows;
+
+  CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{sequences} * heads * panels * rows * kPanelColumns; }
+
+  CLEARHEAD_HOST_DEVICE int64_t offset(int head, int panel, int row) const {
+    return ((int64_t{head} * panels + panel) * rows + row) * kPanelColumns;
+  }
+
+  CLEARHEAD_HOST_DEVICE float* at(int sequence, int head, int panel, int row) const {
+    return data + offset(sequences == 1 ? head : sequence * heads + head, panel, row);
+  }
+
+  /// Where a row keeps a group of eight columns. The order changes with the row, which spreads a warp's stores over
+  /// the banks of shared memory.
+  CLEARHEAD_HOST_DEVICE static int octet_at(int row_in_tile, int octet) { return octet ^ row_in_tile % 4; }
+};
+
+/// Numbers the tiles of one side of all sequences without a sum over their lengths. Some numbers go unused.
+template <int kRows>
+struct TileNumbers {
+  int per_sequence = 0;  // 0 when packed
+  int count = 0;
+
+  static TileNumbers of(const Params& params, const Side& side) {
+    const int tiles = ceil_div(side.rows, kRows);
+    if (params.batch == 0 || tiles == 0) return {};
+    return params.packed ? TileNumbers{0, tiles + params.batch} : TileNumbers{tiles, tiles * params.batch};
+  }
+
+  CLEARHEAD_HOST_DEVICE int first_of(int sequence, int start) const {
+    return per_sequence != 0 ? sequence * per_sequence : start / kRows + sequence;
+  }
+
+  /// Invalid starts give some sequence, so check its lengths.
+  CLEARHEAD_HOST_DEVICE int sequence_with(int number, const Params& params, const Side& side) const {
+    if (per_sequence != 0) return number / per_sequence;
+    return last_index_where(params.batch, [&](int index) { return side.starts[index] / kRows + index <= number; });
+  }
+};
+
+/// All QueryBlocks, by head and then by number. A tile's worth of zeros comes first, to fill tiles that end early.
+struct QueryBlocks {
+  static constexpr int kPerTile = kGroupRows / kBlockColumns;
+
+  QueryBlock* data;
+  TileNumbers<kBlockColumns> numbers;
+
+  CLEARHEAD_HOST_DEVICE int64_t size(int heads) const { return kPerTile + int64_t{heads} * numbers.count; }
+  CLEARHEAD_HOST_DEVICE QueryBlock* at(int number, int head) const { return data + size(head) + number; }
+};
+
+/// For each query tile, head and writer, how many key tiles have added to the query gradient.
+struct Tallies {
+  static constexpr int kWriters = 2;
+
+  int* data;
+  TileNumbers<kGroupRows> tiles;
+  int heads;
+
+  CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{tiles.count} * heads * kWriters; }
+
+  CLEARHEAD_HOST_DEVICE int64_t offset(int tile, int head) const { return (int64_t{tile} * heads + head) * kWriters; }
+  CLEARHEAD_HOST_DEVICE int* at(int tile_number, int head) const { return data + offset(tile_number, head); }
+};
+
+struct BackwardArguments : CommonArguments {
+  RowsMap grad_out;
+  RowsMap grad_q;
+  RowsMap grad_k;
+  RowsMap grad_v;
+  const RowStatistics<float>* statistics;
+  QueryBlocks query_blocks;
+  Tallies tallies;
+  PanelSums grad_q_sums;
+  // With too few key tiles to fill the GPU, a key head's query heads are split among several items. Each then
+  // writes to its own head of these sums.
+  PanelSums grad_k_sums;
+  PanelSums grad_v_sums;
+  int head_splits;
+  int heads_per_item;
+};
+
+}  // namespace clearhead::detail::hopper

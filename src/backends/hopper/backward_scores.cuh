@@ -1,0 +1,175 @@
+// The backward's arithmetic between its products. Fragments have keys as rows and queries as columns.
+#pragma once
+
+#include "backends/hopper/backward_shared.cuh"
+#include "backends/hopper/scores.cuh"
+#include "backends/hopper/wgmma.cuh"
+
+namespace clearhead::detail::hopper {
+
+template <class Shared>
+struct BackwardScores {
+  using T = typename Shared::T;
+  using Scores = Fragment<Shared::kQueries>;
+  using Packed = PackedFragment<Shared::kQueries>;
+  static constexpr int kBlocks = QueryBlocks::kPerTile;
+  static constexpr bool kReadsOffsetsEarly = Shared::kSplitsKeys && (!Shared::kGeneral || Shared::kKeyDim == 64);
+
+  Shared& shared;
+  const BackwardArguments& arguments;
+  int first_key;  // of this warpgroup, within the tile
+
+  /// Shared memory answers slowly while a product reads it, so these are read ahead of the products.
+  struct Early {
+    uint32_t flags;
+    uint32_t huge_rows;  // of one block of queries, by lane
+    Four<float> offsets[kBlocks];
+  };
+
+  __device__ __forceinline__ void read_flags(Early& early, uint32_t step) const {
+    early.flags = shared.notes_of(step).step.flags;
+    early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % kBlocks].huge_rows;
+  }
+
+  __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) early.offsets[b] = own_values(shared.notes_of(step).blocks[b].offset);
+  }
+
+  __device__ __forceinline__ void draw_key_words(uint32_t (&words)[2], const WorkItem& item) const {
+    if (!drops<Shared::kVariant>(arguments)) return;
+    const DropoutStream stream(arguments.params.dropout, item.index, 0);
+    const int position = item.sequence.placement.key_position + item.tile * Shared::kKeys + first_key + first_row();
+    words[0] = stream.key_word(position);
+    words[1] = stream.key_word(position + 8);
+  }
+
+  /// Rebuilds the probabilities from the dot products in `weights`. `kept` gets them after dropout. `weights` gets
+  /// them times the softcap's slope, with the sign set where dropped.
+  __device__ __forceinline__ void rebuild(Scores& weights, Packed& kept, uint32_t n, uint32_t step, Early& early,
+                                          const uint32_t (&key_words)[2]) const {
+    const auto& notes = shared.notes_of(step);
+    const WorkItem& item = shared.items[n];
+    const auto block = [&]() -> ScoreBlock<true, Shared::kQueries> {
+      return {arguments, item, notes.step.head, item.tile * Shared::kKeys + first_key,
+              notes.step.tile * Shared::kQueries};
+    };
+    const bool capped = Shared::kGeneral && arguments.softcap != 0;
+    if constexpr (Shared::kGeneral) {
+      if (capped) {
+        block().cap(weights);
+        // There are no registers for the slopes but those that `kept` is about to take.
+#pragma unroll
+        for (int w = 0; w < Packed::kSize; ++w) {
+          kept.words[w] = pack_pair<__half>(softcap_from_tanh(weights[2 * w], 1.0F).slope,
+                                            softcap_from_tanh(weights[2 * w + 1], 1.0F).slope);
+        }
+      }
+      if (scales_early(arguments))
+        block().template add_terms<T>(weights, shared.bias, first_key, shared.bias_ring, step);
+    }
+
+    const float unit = score_unit<Shared::kVariant>(arguments);
+    float factor = unit * kLog2E;
+    if (__any_sync(kAllLanes, (early.flags & (Step::kCut | Step::kMasked)) != 0 || early.huge_rows != 0)) {
+      if (__any_sync(kAllLanes, early.huge_rows != 0)) {
+        subtract_maxima(weights, notes, item, unit);
+        factor = kLog2E;
+      }
+      block().hide(weights, Shared::kGeneral && (early.flags & Step::kMasked) != 0);
+    }
+
+    if constexpr (!kReadsOffsetsEarly) read_offsets(early, step);
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      weights[i] = exp2f(fmaf(weights[i], factor, -for_element(early.offsets[i / 8], i)));
+    }
+    if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, notes, key_words);
+
+    if (capped) {
+#pragma unroll
+      for (int w = 0; w < Packed::kSize; ++w) {
+        const float2 slopes = unpack_pair<__half>(kept.words[w]);
+        kept.words[w] = pack_pair<T, true>(weights[2 * w], weights[2 * w + 1]);
+        weights[2 * w] *= slopes.x;
+        weights[2 * w + 1] *= slopes.y;
+      }
+    } else {
+      pack<T, true>(kept, weights);
+    }
+    pin(weights);
+    pin(kept);
+  }
+
+  /// The gradient of the dot products, short of the factor scale * keep_scale.
+  __device__ __forceinline__ void differentiate(Packed& grad_scores, const Scores& weights, Scores& grad_weights,
+                                                uint32_t step) const {
+    if (drops<Shared::kVariant>(arguments)) {
+      combine(grad_scores, weights, grad_weights, step, [](float weight, float gradient, float delta) {
+        return fmaf(__saturatef(weight), gradient, -fabsf(weight) * delta);
+      });
+    } else {
+      combine(grad_scores, weights, grad_weights, step,
+              [](float weight, float gradient, float delta) { return weight * (gradient - delta); });
+    }
+    pin(grad_scores);
+  }
+
+  /// Makes a step's score gradients available to the products for the query gradient.
+  __device__ __forceinline__ void share(const Packed& grad_scores, uint32_t step) const {
+    store_packed(shared.grad_scores_of(step), first_key + warp_first_row(), grad_scores);
+  }
+
+  __device__ __forceinline__ void announce(uint32_t step) const {
+    publish_shared_stores();
+    shared.grad_scores_ring.filled[step % 2].warp_arrives();
+  }
+
+ private:
+  using Notes = typename Shared::StepNotes;
+
+  template <class Rule>
+  __device__ __forceinline__ void combine(Packed& result, const Scores& weights, Scores& gradients, uint32_t step,
+                                          Rule rule) const {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      const auto delta = own_values(shared.notes_of(step).blocks[b].delta);
+#pragma unroll
+      for (int i = 8 * b; i < 8 * b + 8; i += 2) {
+        result.words[i / 2] = pack_pair<T>(rule(weights[i], gradients[i], for_element(delta, i)),
+                                           rule(weights[i + 1], gradients[i + 1], for_element(delta, i + 1)));
+      }
+    }
+  }
+
+  /// The clamp keeps a probability at most 1 even if this product was rounded unlike the forward's.
+  __device__ __forceinline__ void subtract_maxima(Scores& scores, const Notes& notes, const WorkItem& item,
+                                                  float unit) const {
+    const RowStatistics<float>* statistics =
+        arguments.statistics +
+        arguments.params.row_index(item.index, notes.step.head,
+                                   item.sequence.queries.start + notes.step.tile * Shared::kQueries + first_column());
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      scores[i] = __fmul_rn(scores[i], unit);
+      if ((notes.blocks[i / 8].huge_rows >> first_column() & 1U << column(i) % kBlockColumns) != 0) {
+        scores[i] = fminf(scores[i] - statistics[column(i)].max, 0);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void mark_dropped(Scores& weights, const Notes& notes,
+                                               const uint32_t (&key_words)[2]) const {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      const auto query_words = own_values(notes.blocks[b].dropout_words);
+#pragma unroll
+      for (int i = 8 * b; i < 8 * b + 8; ++i) {
+        weights[i] =
+            arguments.dropout.keeps(for_element(query_words, i), key_words[half(i)]) ? weights[i] : -weights[i];
+      }
+    }
+  }
+};
+
+}  // namespace clearhead::detail::hopper

@@ -1,0 +1,334 @@
+// The forward kernel. A persistent block takes one tile of queries after another and streams keys and values past it.
+// Its first warpgroup schedules and loads; each other warpgroup computes 64 of the queries.
+#pragma once
+
+#include "backends/hopper/scheduler.cuh"
+#include "backends/hopper/softmax.cuh"
+#include "backends/hopper/tma.cuh"
+#include "backends/hopper/wgmma.cuh"
+
+#ifndef X_TURNS
+#define X_TURNS 0
+#endif
+
+namespace clearhead::detail::hopper {
+
+template <class T, int kKeyDim, int kValueDim, Variant kVariant>
+struct Forward {
+  static constexpr bool kGeneral = kVariant == Variant::general;
+  static constexpr int kQueries = forward_tile({kKeyDim, kValueDim}, kVariant).queries;
+  static constexpr int kKeys = forward_tile({kKeyDim, kValueDim}, kVariant).keys;
+  static constexpr int kGroups = kQueries / kGroupRows;
+  static constexpr int kComputeWarps = 4 * kGroups;
+  static constexpr int kThreads = 128 * (kGroups + 1);
+  static constexpr int kComputeRegisters = kKeyDim == 64 ? 216 : 232;
+  static constexpr int kSupportRegisters = 504 - 2 * kComputeRegisters;
+
+  // What fits in shared memory. The general variant also holds a tile of the bias.
+  static constexpr int kStages = kKeyDim == 64 ? 4 : 2;
+  static constexpr int kQueryStages = kKeyDim == 64 || (kKeyDim == 128 && !kGeneral) ? 2 : 1;
+  static constexpr int kStagedColumns = kKeyDim == 128 ? 128 : 64;
+
+  /// Arrives with the step's keys, but is read after those are released; so there are more of these than stages.
+  struct StepNotes {
+    ColumnValues<uint32_t> dropout_words[kKeys / kBlockColumns];
+    Step step;
+  };
+
+  struct Shared {
+    SharedTile<kQueries, kKeyDim> q[kQueryStages];
+    SharedTile<kKeys, kKeyDim> k[kStages];
+    SharedTile<kKeys, kValueDim> v[kStages];
+    SharedTile<kWarpRows, kStagedColumns> out[kComputeWarps];
+    Optional<kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
+    StepNotes notes[kKeyDim == 64 ? 8 : 4];
+    ItemQueue items;
+    Ring<kQueryStages> q_ring;
+    Ring<kStages> k_ring;
+    Ring<kStages> v_ring;
+    Ring<1> bias_ring[kGroups];
+
+    __device__ __forceinline__ StepNotes& notes_of(uint32_t step) { return notes[step % (2 * kStages)]; }
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
+
+  const ForwardArguments& arguments;
+  Shared& shared;
+
+  __device__ __forceinline__ void run() const {
+    const int warp = uniform(threadIdx.x / 32);
+    const bool loads_bias = kGeneral && arguments.bias_mapped;
+    if (threadIdx.x == 0) {
+      shared.items.init(kComputeWarps + (loads_bias ? 3 : 2));
+      shared.q_ring.init(1, kComputeWarps);
+      shared.k_ring.init(1, kComputeWarps);
+      shared.v_ring.init(1, kComputeWarps);
+      for (int group = 0; group < kGroups; ++group) shared.bias_ring[group].init(1, 4);
+      publish_shared_stores();
+    } else if (threadIdx.x == 32) {
+      prefetch_descriptor(arguments.q);
+      prefetch_descriptor(arguments.k);
+      prefetch_descriptor(arguments.v);
+      prefetch_descriptor(arguments.out);
+    }
+    __syncthreads();
+
+    if (warp < 4) {
+      shrink_registers<kSupportRegisters>();
+      if (warp == 0) schedule<false>(shared.items, arguments, {kQueries, kKeys}, [](const WorkItem&) {});
+      if (warp == 1) load_queries_and_keys();
+      if (warp == 2) load_values();
+      if (warp == 3 && loads_bias) load_bias();
+    } else {
+      grow_registers<kComputeRegisters>();
+      compute(warp / 4 - 1, warp - 4);
+    }
+  }
+
+  __device__ __forceinline__ void load_queries_and_keys() const {
+    uint32_t steps = 0;
+    for (uint32_t n = 0; shared.items.wait(n); ++n) {
+      const WorkItem& item = shared.items[n];
+      const int key_head = item.head / arguments.params.group();
+      Barrier& q_landed = shared.q_ring.acquire(n);
+      if (elected()) {
+        load_tile(shared.q[shared.q_ring.slot(n)],
+                  {arguments.q, item.index, item.sequence.queries, item.head, item.tile * kQueries}, q_landed);
+      }
+      DropoutStream stream;
+      if (drops<kVariant>(arguments)) stream = DropoutStream(arguments.params.dropout, item.index, item.head);
+
+      for_each_key_tile<kGeneral>(item, arguments.mask, kKeys, [&](const Step& step) {
+        const int first_key = step.tile * kKeys;
+        if (step.is(Step::kLast)) shared.items.wanted.warp_arrives();
+        StepNotes& notes = shared.notes_of(steps);
+        if (lane_index() == 0) notes.step = step;
+        if (drops<kVariant>(arguments)) {
+#pragma unroll 1
+          for (int key = lane_index(); key < kKeys; key += 32) {
+            notes.dropout_words[key / kBlockColumns][key % kBlockColumns] =
+                stream.key_word(item.sequence.placement.key_position + first_key + key);
+          }
+        }
+        __syncwarp();
+
+        const uint32_t slot = shared.k_ring.slot(steps);
+        Barrier& k_landed = shared.k_ring.acquire(steps);
+        if (elected()) {
+          load_tile(shared.k[slot], {arguments.k, item.index, item.sequence.keys, key_head, first_key}, k_landed);
+        }
+        ++steps;
+      });
+      shared.items.release(n);
+    }
+  }
+
+  /// Values are released later than keys, so a warp that loaded both would hold the keys up.
+  __device__ __forceinline__ void load_values() const {
+    uint32_t steps = 0;
+    for (uint32_t n = 0; shared.items.wait(n); ++n) {
+      const WorkItem& item = shared.items[n];
+      const int key_head = item.head / arguments.params.group();
+      for_each_key_tile<kGeneral>(item, arguments.mask, kKeys, [&](const Step& step) {
+        Barrier& landed = shared.v_ring.acquire(steps);
+        if (elected()) {
+          load_tile(shared.v[shared.v_ring.slot(steps)],
+                    {arguments.v, item.index, item.sequence.keys, key_head, step.tile * kKeys}, landed);
+        }
+        ++steps;
+      });
+      shared.items.release(n);
+    }
+  }
+
+  __device__ __forceinline__ void load_bias() const {
+    if constexpr (kGeneral) {
+      uint32_t steps = 0;
+      for (uint32_t n = 0; shared.items.wait(n); ++n) {
+        const WorkItem& item = shared.items[n];
+        for_each_key_tile<kGeneral>(item, arguments.mask, kKeys, [&](const Step& step) {
+          for (int group = 0; group < kGroups; ++group) {
+            Barrier& landed = shared.bias_ring[group].acquire(steps);
+            if (elected()) {
+              load_bias_tile(shared.bias[group], arguments.bias, item.index, item.head,
+                             item.tile * kQueries + group * kGroupRows, step.tile * kKeys, landed);
+            }
+          }
+          ++steps;
+        });
+        shared.items.release(n);
+      }
+    }
+  }
+
+  /// The steps of all items form one stream. Each round starts the scores of one step and the output of the step
+  /// before, even across items, and takes the softmax of the former while the latter runs.
+  __device__ __forceinline__ void compute(int group, int warp) const {
+    if (!shared.items.wait(0)) return;
+    const Turns<kGroups> turns(group);
+    const float unit = score_unit<kVariant>(arguments);
+
+    Fragment<kKeys> scores;
+    PackedFragment<kKeys> weights;
+    PackedFragment<kKeys> next_weights;
+    Fragment<kValueDim> output;
+    RunningSoftmax softmax;
+    uint32_t query_words[2];
+    float shrink[2];
+    float normaliser[2];
+    uint32_t n = 0;      // the item of the newest step
+    uint32_t steps = 0;  // the newest step
+    uint32_t flags;      // its flags
+
+    const auto start_scores = [&] {
+      multiply<T>(scores, rows_of(shared.q[shared.q_ring.slot(n)], group * kGroupRows),
+                  rows_of(shared.k[shared.k_ring.slot(steps)]));
+    };
+    const auto start_output = [&](uint32_t step, bool add) {
+      shared.v_ring.wait(step);
+      multiply<T>(output, weights, columns_of(shared.v[shared.v_ring.slot(step)]), add);
+    };
+    const auto open_item = [&] {
+      softmax.reset();
+      if (drops<kVariant>(arguments)) draw_query_words(query_words, shared.items[n], group);
+    };
+    const auto await_keys = [&] {
+      shared.k_ring.wait(steps);
+      flags = shared.notes_of(steps).step.flags;
+    };
+    const auto take_softmax = [&](PackedFragment<kKeys>& result) {
+      shared.k_ring.release(steps);
+      if (agreed(flags & Step::kLast)) shared.q_ring.release(n);
+      make_scores(scores, shared.items[n], flags, group, steps);
+      return softmax.update(scores, unit, arguments.needs_maxima, shrink, [&](int block, float(&values)[8]) {
+        if (drops<kVariant>(arguments)) drop(values, query_words, shared.notes_of(steps).dropout_words[block]);
+#pragma unroll
+        for (int w = 0; w < 4; ++w) result.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
+      });
+    };
+
+    shared.q_ring.wait(0);
+    await_keys();
+    if (X_TURNS) turns.take();
+    start_scores();
+    if (X_TURNS) turns.pass();
+    open_item();
+    await_products<0>(scores);
+    take_softmax(weights);
+
+    bool add = false;
+    while (true) {
+      const bool new_item = agreed(flags & Step::kLast);
+      if (new_item) {
+        if (!shared.items.wait(n + 1)) break;
+        shared.q_ring.wait(++n);
+      }
+      ++steps;
+      await_keys();
+      pin(weights);
+      pin(output);
+      if (X_TURNS) turns.take();
+      start_scores();
+      start_output(steps - 1, add);
+      if (X_TURNS) turns.pass();
+
+      if (new_item) {
+        finish_rows(normaliser, softmax, shared.items[n - 1], group, unit);
+        open_item();
+      }
+      await_products<1>(scores);
+      const bool moved = take_softmax(next_weights);
+
+      await_products<0>(output, weights);
+      shared.v_ring.release(steps - 1);
+      if (new_item) {
+        store_output(output, normaliser, shared.items[n - 1], warp);
+        shared.items.release(n - 1);
+      } else if (moved) {
+#pragma unroll
+        for (int i = 0; i < output.kSize; ++i) output[i] *= shrink[half(i)];
+      }
+      add = !new_item;
+      copy_packed(weights, next_weights);
+    }
+
+    pin(weights);
+    pin(output);
+    start_output(steps, add);
+    finish_rows(normaliser, softmax, shared.items[n], group, unit);
+    await_products<0>(output);
+    store_output(output, normaliser, shared.items[n], warp);
+    if (elected()) await_stores_read();
+  }
+
+  __device__ __forceinline__ void make_scores(Fragment<kKeys>& scores, const WorkItem& item, uint32_t flags, int group,
+                                              uint32_t step) const {
+    const auto block = [&]() -> ScoreBlock<false, kKeys> {
+      return {arguments, item, item.head, item.tile * kQueries + group * kGroupRows,
+              shared.notes_of(step).step.tile * kKeys};
+    };
+    if constexpr (kGeneral) {
+      if (arguments.softcap != 0) block().cap(scores);
+      if (scales_early(arguments))
+        block().template add_terms<T>(scores, shared.bias[group], 0, shared.bias_ring[group], step);
+    }
+    if (agreed(flags & (Step::kCut | Step::kMasked))) block().hide(scores, kGeneral && (flags & Step::kMasked) != 0);
+  }
+
+  __device__ __forceinline__ void draw_query_words(uint32_t (&words)[2], const WorkItem& item, int group) const {
+    const DropoutStream stream(arguments.params.dropout, item.index, item.head);
+    const int position =
+        item.sequence.placement.query_position + item.tile * kQueries + group * kGroupRows + first_row();
+    words[0] = stream.query_word(position);
+    words[1] = stream.query_word(position + 8);
+  }
+
+  __device__ __forceinline__ void drop(float (&weights)[8], const uint32_t (&query_words)[2],
+                                       const ColumnValues<uint32_t>& block_words) const {
+    const Four<uint32_t> key_words = own_values(block_words);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      weights[i] = arguments.dropout.keeps(query_words[half(i)], for_element(key_words, i)) ? weights[i] : 0;
+    }
+  }
+
+  /// Writes the rows' statistics.
+  __device__ __forceinline__ void finish_rows(float (&normaliser)[2], const RunningSoftmax& softmax,
+                                              const WorkItem& item, int group, float unit) const {
+    const float sink = head_value(arguments.params.sinks, item.index, item.head, -kInfinity<float>);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const FinishedRow<float> finished = softmax.finish(h, unit, sink, arguments.needs_maxima);
+      normaliser[h] = finished.normaliser * arguments.keep_scale;
+      const int row = item.tile * kQueries + group * kGroupRows + first_row() + 8 * h;
+      if (first_column() == 0 && row < item.sequence.queries.length) {
+        const int64_t index = arguments.params.row_index(item.index, item.head, item.sequence.queries.start + row);
+        arguments.lse[index] = finished.lse;
+        arguments.statistics[index] = finished.statistics;
+      }
+    }
+  }
+
+  /// Each warp stages and stores its own rows, so it waits for no other.
+  __device__ __forceinline__ void store_output(const Fragment<kValueDim>& output, const float (&normaliser)[2],
+                                               const WorkItem& item, int warp) const {
+    auto& staged = shared.out[warp];
+#pragma unroll
+    for (int first = 0; first < kValueDim; first += kStagedColumns) {
+      if (elected()) await_stores_read();
+      __syncwarp();
+      store_scaled<T>(staged, 0, output, first, normaliser[0], normaliser[1]);
+      publish_shared_stores();
+      __syncwarp();
+      if (elected()) {
+        store_tile(
+            staged,
+            {arguments.out, item.index, item.sequence.queries, item.head, item.tile * kQueries + warp * kWarpRows},
+            first);
+        ptx::cp_async_bulk_commit_group();
+      }
+    }
+  }
+};
+
+}  // namespace clearhead::detail::hopper

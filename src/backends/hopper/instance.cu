@@ -1,0 +1,38 @@
+// One attention kernel. The build compiles this file once for each pass, type, head class and variant.
+
+#include "backends/hopper/backward.cuh"
+#include "backends/hopper/forward.cuh"
+#include "backends/hopper/kernels.hpp"
+
+namespace clearhead::detail::hopper {
+
+template <class Body, class Arguments>
+__global__ void __launch_bounds__(Body::kThreads, 1) attention_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  Body{arguments, reinterpret_cast<typename Body::Shared&>(shared_bytes)}.run();
+}
+
+template <template <class, int, int, Variant> class Body, class Arguments, DType kType, int kKeyDim, int kValueDim,
+          Variant kVariant>
+Kernel describe() {
+  using Chosen =
+      Body<std::conditional_t<kType == DType::bfloat16, __nv_bfloat16, __half>, kKeyDim, kValueDim, kVariant>;
+  return {reinterpret_cast<const void*>(attention_kernel<Chosen, Arguments>), Chosen::kThreads,
+          sizeof(typename Chosen::Shared)};
+}
+
+#define CLEARHEAD_INSTANCE DType::CLEARHEAD_TYPE, CLEARHEAD_KEY_DIM, CLEARHEAD_VALUE_DIM, Variant::CLEARHEAD_VARIANT
+
+#ifdef CLEARHEAD_PASS_forward
+template <>
+Kernel forward_kernel<CLEARHEAD_INSTANCE>() {
+  return describe<Forward, ForwardArguments, CLEARHEAD_INSTANCE>();
+}
+#else
+template <>
+Kernel backward_kernel<CLEARHEAD_INSTANCE>() {
+  return describe<Backward, BackwardArguments, CLEARHEAD_INSTANCE>();
+}
+#endif
+
+}  // namespace clearhead::detail::hopper

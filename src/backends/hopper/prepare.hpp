@@ -1,0 +1,15 @@
+// The kernels that run before the attention kernels. Both check the lengths, build the work list and fill unused rows.
+#pragma once
+
+#include "backends/backend.hpp"
+#include "backends/hopper/arguments.hpp"
+
+namespace clearhead::detail::hopper {
+
+void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, const Launch& launch);
+
+/// Also writes the QueryBlocks and clears the tallies. `plain_delta`, if not null, gets delta without dropout's scale.
+void prepare_backward(const BackwardArguments& arguments, const BackwardTensors& tensors, float* plain_delta,
+                      const Launch& launch);
+
+}  // namespace clearhead::detail::hopper

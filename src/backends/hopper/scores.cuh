@@ -1,0 +1,212 @@
+// Turns a fragment of dot products into scores: softcap, bias, ALiBi and visibility. The forward's fragments have
+// queries as rows; the backward's are transposed.
+#pragma once
+
+#include "backends/hopper/arguments.hpp"
+#include "backends/hopper/tile.cuh"
+#include "core/score.hpp"
+
+namespace clearhead::detail::hopper {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+/// Up to this size, in powers of two, a row's maximum can be folded into one fused multiply-add. Beyond it the
+/// rounding of that product would show in the probabilities, so the maximum is subtracted first.
+inline constexpr float kHugeExponent = 1024;
+
+__device__ __forceinline__ float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+template <Variant kVariant>
+__device__ __forceinline__ bool drops(const CommonArguments& arguments) {
+  return kVariant == Variant::dropout || (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
+}
+
+/// Whether the general variant has to scale the scores in its registers.
+__device__ __forceinline__ bool scales_early(const CommonArguments& arguments) {
+  return arguments.params.bias.data != nullptr || arguments.params.alibi_slopes.data != nullptr ||
+         !scale_keeps_order(arguments.softcap != 0 ? arguments.softcap : arguments.scale);
+}
+
+/// A fragment's values times this are the scores. Leaving the factor out lets it merge into the exponential's.
+template <Variant kVariant>
+__device__ __forceinline__ float score_unit(const CommonArguments& arguments) {
+  if constexpr (kVariant != Variant::general) return arguments.scale;
+  return scales_early(arguments) ? 1 : arguments.softcap != 0 ? arguments.softcap : arguments.scale;
+}
+
+/// One warpgroup's view of a step's scores.
+template <bool kTransposed, int kColumns>
+struct ScoreBlock {
+  using Scores = Fragment<kColumns>;
+
+  const CommonArguments& arguments;
+  const WorkItem& item;
+  int head;
+  int top;   // the block's first row, counted in its sequence
+  int left;  // and its first column
+
+  /// Leaves tanh(score / cap).
+  __device__ __forceinline__ void cap(Scores& scores) const {
+    const float factor = arguments.scale / arguments.softcap;
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] = fast_tanh(scores[i] * factor);
+  }
+
+  /// Where scales_early: ALiBi and the bias, which is entry `step` of the ring if TMA loads it.
+  template <class T, class Tile>
+  __device__ __forceinline__ void add_terms(Scores& scores, Tile& bias, int offset, Ring<1>& ring,
+                                            uint32_t step) const {
+    scale_and_add_alibi(scores);
+    if constexpr (!std::is_same_v<Tile, Absent>) {
+      if (arguments.bias_mapped) {
+        ring.wait(step);
+        add_staged_bias<T>(scores, bias, offset);
+        ring.release(step);
+        return;
+      }
+    }
+    if (arguments.params.bias.data != nullptr) add_bias_from_memory(scores);
+  }
+
+  __device__ __forceinline__ void scale_and_add_alibi(Scores& scores) const {
+    const float unit = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
+    if (arguments.params.alibi_slopes.data == nullptr) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) scores[i] = __fmul_rn(scores[i], unit);
+      return;
+    }
+    const float slope = head_value(arguments.params.alibi_slopes, item.index, head, 0.0F);
+    const int shift = kTransposed ? -item.sequence.shift() : item.sequence.shift();
+    const auto corner = static_cast<float>(row(0) + shift - left - first_column());
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      scores[i] = fmaf(scores[i], unit, alibi(slope, corner + static_cast<float>(8 * half(i) - column(i))));
+    }
+  }
+
+  /// The tile has queries as rows, and `offset` is this warpgroup's first row in it, or first column if transposed.
+  template <class T, class Tile>
+  __device__ __forceinline__ void add_staged_bias(Scores& scores, Tile& tile, int offset) const {
+#pragma unroll
+    for (int block = 0; block < kColumns / 16; ++block) {
+      uint32_t w[4];
+      if constexpr (kTransposed) {
+        cute::SM75_U16x8_LDSM_T::copy(block_unit<true>(tile, 16 * block, (offset + warp_first_row()) / 16), w[0], w[1],
+                                      w[2], w[3]);
+      } else {
+        cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, offset + warp_first_row(), block), w[0], w[1], w[2], w[3]);
+      }
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const float2 bias = unpack_pair<T>(w[pair]);
+        scores[8 * block + 2 * pair] += bias.x;
+        scores[8 * block + 2 * pair + 1] += bias.y;
+      }
+    }
+  }
+
+  /// For a bias that TMA cannot load.
+  __device__ __forceinline__ void add_bias_from_memory(Scores& scores) const {
+    const DType dtype = arguments.params.bias.dtype;
+    if (dtype == DType::float32) {
+      add_bias_of<float>(scores, [](float value) { return value; });
+    } else if (dtype == DType::float64) {
+      add_bias_of<double>(scores, [](double value) { return narrow<float>(value); });
+    } else {
+      add_bias_of<std::uint16_t>(scores, [dtype](std::uint16_t bits) {
+        return dtype == DType::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
+      });
+    }
+  }
+
+  /// Bit own_column(i) of word half(i) says whether element i is visible.
+  struct VisibleBits {
+    uint32_t words[2];
+
+    __device__ __forceinline__ bool operator[](int i) const { return (words[half(i)] & 1U << own_column(i)) != 0; }
+  };
+
+  __device__ __forceinline__ VisibleBits visible(bool masked) const {
+    const Visibility visibility(arguments.params.band, item.sequence);
+    VisibleBits bits;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      // The forward lets a row past the end act as the last, which keeps it off the slow path of empty rows.
+      const int inside = lesser(row(h), row_count() - 1);
+      const Range seen = kTransposed ? visibility.queries_of(inside) : visibility.keys_of(inside);
+      bits.words[h] = own_columns_before(seen.end - left) & ~own_columns_before(seen.begin - left);
+      if (kTransposed && inside != row(h)) bits.words[h] = 0;
+      if (masked) bits.words[h] = mask_row(inside, bits.words[h]);
+    }
+    return bits;
+  }
+
+  __device__ __forceinline__ void hide(Scores& scores, bool masked) const {
+    const VisibleBits bits = visible(masked);
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] = bits[i] ? scores[i] : -kInfinity<float>;
+  }
+
+  __device__ __forceinline__ int row(int h) const {
+    return top + first_row() + 8 * h;
+  }
+
+ private:
+  __device__ __forceinline__ int row_count() const {
+    return kTransposed ? item.sequence.keys.length : item.sequence.queries.length;
+  }
+
+  __device__ __forceinline__ static uint32_t own_columns_before(int end) {
+    end = lesser(greater(end, 0), kColumns);
+    const int count = end / 8 * 2 + lesser(greater(end % 8 - first_column(), 0), 2);
+    return __funnelshift_lc(~0U, 0, count);
+  }
+
+  /// The address of this thread's first element in a row, and the stride along the row.
+  template <class Element>
+  __device__ __forceinline__ const Element* row_start(const ScoreTensor& tensor, int row_index) const {
+    const int first = left + first_column();
+    return static_cast<const Element*>(tensor.data) +
+           tensor.offset(item.index, head, kTransposed ? first : row_index, kTransposed ? row_index : first);
+  }
+
+  __device__ __forceinline__ static int64_t column_stride(const ScoreTensor& tensor) {
+    return kTransposed ? tensor.query_stride : tensor.key_stride;
+  }
+
+  /// Reads only where `bits` is set, which keeps it inside the mask.
+  __device__ __forceinline__ uint32_t mask_row(int row_index, uint32_t bits) const {
+    const auto* entry = row_start<unsigned char>(arguments.params.mask, row_index);
+    const int64_t stride = column_stride(arguments.params.mask);
+    uint32_t kept = 0;
+#pragma unroll 4
+    for (int own = 0; own < kColumns / 4; own += 2, entry += 8 * stride) {
+      const unsigned char first = (bits >> own & 1U) != 0 ? __ldg(entry) : 0;
+      const unsigned char second = (bits >> own & 2U) != 0 ? __ldg(entry + stride) : 0;
+      kept |= ((first != 0 ? 1U : 0U) | (second != 0 ? 2U : 0U)) << own;
+    }
+    return kept;
+  }
+
+  template <class Element, class Convert>
+  __device__ __forceinline__ void add_bias_of(Scores& scores, Convert convert) const {
+    const int columns =
+        (kTransposed ? item.sequence.queries.length : item.sequence.keys.length) - left - first_column();
+    const int64_t stride = column_stride(arguments.params.bias);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const Element* entry = row_start<Element>(arguments.params.bias, lesser(row(h), row_count() - 1));
+#pragma unroll
+      for (int i = 2 * h; i < Scores::kSize; i += 4, entry += 8 * stride) {
+        scores[i] += convert(column(i) < columns ? __ldg(entry) : Element{});
+        scores[i + 1] += convert(column(i + 1) < columns ? __ldg(entry + stride) : Element{});
+      }
+    }
+  }
+};
+
+}  // namespace clearhead::detail::hopper

@@ -1,0 +1,105 @@
+// The forward's running softmax over a thread's two rows.
+#pragma once
+
+#include "backends/hopper/scores.cuh"
+
+namespace clearhead::detail::hopper {
+
+__device__ __forceinline__ float max_over_row(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ __forceinline__ float sum_over_row(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+/// Exponentials are taken against a reference, which is the row's maximum as of some earlier step. FlashAttention-4
+/// moves it only when the maximum has outgrown it. Here most steps do not even look for the maximum: their sum shows
+/// whether the reference was good enough, and if not the step is taken again.
+class RunningSoftmax {
+ public:
+  __device__ __forceinline__ void reset() {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      reference_[h] = -kInfinity<float>;
+      sum_[h] = 0;
+    }
+    unsettled_ = true;
+  }
+
+  /// Calls keep(block, values) with the exponentials of each block of 16 columns, perhaps twice over. Returns whether
+  /// what was summed before has to shrink by `shrink`.
+  template <int kColumns, class Keep>
+  __device__ __forceinline__ bool update(Fragment<kColumns>& scores, float unit, bool exact, float (&shrink)[2],
+                                         Keep keep) {
+    bool moves = unsettled_ || exact;
+    float sums[2];
+    while (true) {
+      if (moves) move_reference(scores, unit, shrink);
+      const float factor = unsettled_ ? kLog2E : unit * kLog2E;
+      const float offset[2] = {unsettled_ ? 0 : reference_[0] * factor, unsettled_ ? 0 : reference_[1] * factor};
+#pragma unroll
+      for (int block = 0; block < kColumns / kBlockColumns; ++block) {
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          values[i] = exp2f(fmaf(scores[8 * block + i], factor, -offset[half(i)]));
+          sums[half(i)] = block == 0 && own_column(i) == 0 ? values[i] : sums[half(i)] + values[i];
+        }
+        keep(block, values);
+      }
+      if (!__any_sync(kAllLanes, !moves && fmaxf(sums[0], sums[1]) > kLargestSum)) break;
+      moves = true;
+    }
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return moves;
+  }
+
+  /// The normaliser applies to the output as summed against the reference. Unless `exact`, the reference may be below
+  /// some scores, so the statistics get the log-sum-exp of the scores, which bounds them all.
+  __device__ __forceinline__ FinishedRow<float> finish(int h, float unit, float sink, bool exact) const {
+    const float sum = sum_over_row(sum_[h]);
+    const float reference = __fmul_rn(reference_[h], unit);
+    const bool is_maximum = exact || fabsf(reference * kLog2E) > 2 * kHugeExponent;
+    const float bound = is_maximum ? reference : reference + logf(sum);
+    const float lag = is_maximum ? 1 : exp2f((reference - bound) * kLog2E);
+    FinishedRow<float> row = finish_row(bound, sum * lag, sink);
+    row.normaliser *= lag;
+    return row;
+  }
+
+ private:
+  static constexpr float kLargestSum = 4096;  // keeps each exponential well inside float16's range
+
+  /// Where the maxima are huge, or a row has seen nothing yet, this also subtracts them from the scores.
+  template <int kColumns>
+  __device__ __forceinline__ void move_reference(Fragment<kColumns>& scores, float unit, float (&shrink)[2]) {
+    float maxima[4] = {reference_[0], scores[1], reference_[1], scores[3]};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
+    float base[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float previous = __fmul_rn(reference_[h], unit);
+      reference_[h] = max_over_row(fmaxf(maxima[2 * h], maxima[2 * h + 1]));
+      base[h] = reference_[h] == -kInfinity<float> ? 0 : __fmul_rn(reference_[h], unit);
+      shrink[h] = exp2f((previous - base[h]) * kLog2E);
+      sum_[h] *= shrink[h];
+    }
+    unsettled_ =
+        __any_sync(kAllLanes, fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * unit * kLog2E > kHugeExponent);
+    if (unsettled_) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = __fmul_rn(scores[i], unit) - base[half(i)];
+    }
+  }
+
+  float reference_[2];  // in the fragments' units; see score_unit
+  float sum_[2];        // over this thread's columns
+  bool unsettled_;      // the next step has to find the maxima
+};
+
+}  // namespace clearhead::detail::hopper
