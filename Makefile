@@ -44,9 +44,9 @@ build: configure
 
 configure:
 ifdef PREBUILT
-	$(call require,build)
+	$(call require,run)
 else
-	$(call require,build $(if $(filter ON,$(CUDA)),cuda))
+	$(call require,run build $(if $(filter ON,$(CUDA)),cuda))
 	$(CMAKE) -S . -B "$(BUILD)" -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(VENV_PYTHON)" \
 	  -DCLEARHEAD_WITH_CUDA=$(CUDA) $(CMAKE_ARGS)
 endif

@@ -52,7 +52,7 @@ def requirements_of(groups: list[str]) -> list[str]:
 
 def create(folder: Path) -> None:
     venv.create(folder, symlinks=True)
-    if all(is_met(requirement) for requirement in requirements_of(["build"]) if requirement.startswith("torch")):
+    if all(is_met(requirement) for requirement in requirements_of(["run"]) if requirement.startswith("torch")):
         # --system-site-packages would miss them when this interpreter is itself in a virtual environment.
         user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         lines = [f"import site; site.addsitedir({path!r})\n" for path in (*user, *site.getsitepackages())]
