@@ -3,6 +3,7 @@
 #include "backends/backend.hpp"
 
 #include "backends/gpu/aligned.hpp"
+#include "backends/gpu/short_sequences.hpp"
 #include "backends/gpu/side_results.hpp"
 #include "backends/gpu/split_keys.hpp"
 #include "backends/gpu/work_list.hpp"
@@ -38,8 +39,8 @@ class HopperBackend final : public Backend {
     return std::nullopt;
   }
 
-  std::vector<std::string> notes(const Params& params, const Machine& /*machine*/) const override {
-    if (params.bias.data == nullptr || bias_has_map(params)) return {};
+  std::vector<std::string> notes(const Params& params, const Machine& machine) const override {
+    if (params.bias.data == nullptr || bias_has_map(params) || gpu::is_short(params, machine)) return {};
     return {
         "bias is read one element at a time, which is slow; give it q's dtype and contiguous rows that start at "
         "multiples of 16 bytes"};
@@ -47,17 +48,21 @@ class HopperBackend final : public Backend {
 
   size_t forward_workspace(const Params& params, const ForwardTensors& /*tensors*/,
                            const Machine& machine) const override {
+    if (gpu::is_short(params, machine)) return 0;
     return gpu::should_split_keys(params, machine) ? gpu::split_keys_workspace(params, machine)
                                                    : hopper::forward_workspace(params, machine);
   }
 
   size_t backward_workspace(const Params& params, const BackwardTensors& tensors,
                             const Machine& machine) const override {
-    return hopper::backward_workspace(params, tensors, machine);
+    return gpu::is_short(params, machine) ? gpu::short_backward_workspace(params, tensors)
+                                          : hopper::backward_workspace(params, tensors, machine);
   }
 
   void forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) const override {
-    if (gpu::should_split_keys(params, launch.machine)) {
+    if (gpu::is_short(params, launch.machine)) {
+      gpu::short_forward(params, tensors, launch);
+    } else if (gpu::should_split_keys(params, launch.machine)) {
       gpu::split_keys_forward(params, tensors, launch);
     } else {
       run_forward(params, tensors, launch);
@@ -66,7 +71,11 @@ class HopperBackend final : public Backend {
   }
 
   void backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) const override {
-    run_backward(params, tensors, launch);
+    if (gpu::is_short(params, launch.machine)) {
+      gpu::short_backward(params, tensors, launch);
+    } else {
+      run_backward(params, tensors, launch);
+    }
   }
 };
 
