@@ -47,6 +47,6 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     call = inspect.signature(attention).bind(q, k, v, **options)
     call.apply_defaults()
     *arguments, _with_max_logit = operator_arguments(**call.arguments, dry_run=True)
-    backend, names, reasons, notes, workspace_bytes = _operators.explain(*arguments)
+    backend, names, reasons, notes, workspace_bytes = _operators.call(_operators.explain, *arguments)
     rejected = dict(zip(names, reasons, strict=True))
     return Plan(backend=backend, rejected=rejected, notes=notes, workspace_bytes=workspace_bytes)

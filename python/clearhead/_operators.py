@@ -25,10 +25,17 @@ _LAYOUT = _TENSORS  # the first option
 Results = tuple[Tensor, Tensor, Tensor, Tensor]  # out, lse, the saved statistics, max_logit
 
 
-def _restore_memory_error(error: RuntimeError) -> None:
-    """Only a RuntimeError can cross PyTorch's stable ABI."""
-    if str(error).startswith("CUDA out of memory"):
-        raise torch.OutOfMemoryError(str(error)) from None
+def call(operator: Any, *arguments: Any) -> Any:
+    """Gives errors their types back, which do not survive the way from C++ in every PyTorch."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        message = str(error)
+        if message.startswith("clearhead: "):
+            raise ValueError(message) from None
+        if message.startswith("CUDA out of memory"):
+            raise torch.OutOfMemoryError(message) from None
+        raise
 
 
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *saved: Any) -> tuple[Tensor | None, ...]:
@@ -36,13 +43,9 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *save
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     with_bias, with_sinks = ctx.needs_input_grad[3:_DIFFERENTIABLE]
-    try:
-        dq, dk, dv, dbias, dsinks = backward(
-            *inputs, *ctx.options, out, lse, statistics, grad_out, grad_lse, with_bias, with_sinks
-        )
-    except RuntimeError as error:
-        _restore_memory_error(error)
-        raise
+    dq, dk, dv, dbias, dsinks = call(
+        backward, *inputs, *ctx.options, out, lse, statistics, grad_out, grad_lse, with_bias, with_sinks
+    )
     return dq, dk, dv, dbias if with_bias else None, dsinks if with_sinks else None, None
 
 
@@ -52,12 +55,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *differentiable_then_all: Any) -> Results:
         arguments = differentiable_then_all[-1]
-        try:
-            with torch._C._AutoDispatchBelowAutograd():
-                out, lse, statistics, max_logit = forward(*arguments)
-        except RuntimeError as error:
-            _restore_memory_error(error)
-            raise
+        with torch._C._AutoDispatchBelowAutograd():
+            out, lse, statistics, max_logit = call(forward, *arguments)
         ctx.save_for_backward(*arguments[:_TENSORS], out, lse, statistics)
         ctx.options = arguments[_TENSORS:-1]
         ctx.mark_non_differentiable(statistics, max_logit)
@@ -91,7 +90,7 @@ def _empty_in_order_of(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Ranks stand in for the symbolic strides. Each comparison becomes a guard of the traced graph."""
     leading = tensor.stride()[:-1]
     ranks = [sum(bool(stride > other) for other in (0, *leading)) for stride in leading]
-    order = torch.ops.clearhead._memory_order([*ranks, 1][: tensor.dim()])
+    order = call(torch.ops.clearhead._memory_order, [*ranks, 1][: tensor.dim()])
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
@@ -106,7 +105,7 @@ def _traced_forward(*arguments: Any) -> Results:
         if tensor is not None and tensor.is_meta and not q.is_meta:
             raise ValueError(f"clearhead: {argument.name} is on meta, but q is on {q.device}. Move it there.")
     real = torch.float64 if q.dtype == torch.float64 else torch.float32
-    rows = [q.shape[axis] for axis in torch.ops.clearhead._lse_axes(arguments[_LAYOUT], q.dim())]
+    rows = [q.shape[axis] for axis in call(torch.ops.clearhead._lse_axes, arguments[_LAYOUT], q.dim())]
     return (
         _empty_in_order_of(q, (*q.shape[:-1], v.shape[-1])),
         q.new_empty(rows, dtype=real),

@@ -29,10 +29,12 @@ std::string concatenate(const Parts&... parts) {
   return stream.str();
 }
 
+inline constexpr std::string_view kRefusalPrefix = "clearhead: ";
+
 /// Every refusal names the argument, its value and the fix.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
-  throw std::invalid_argument(concatenate("clearhead: ", parts...));
+  throw std::invalid_argument(concatenate(kRefusalPrefix, parts...));
 }
 
 }  // namespace clearhead::detail

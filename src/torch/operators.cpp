@@ -164,7 +164,7 @@ void warn_once_about_last_resort(const Call& call) {
   aoti_torch_warn(__func__, "clearhead", __LINE__, last_resort_warning(call.params(), call.machine()).c_str());
 }
 
-void forward(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+void forward(StableIValue* stack) {
   StackReader reader(stack);
   const Inputs inputs{reader};
   const bool with_max_logit = reader.take<bool>();
@@ -188,7 +188,7 @@ void forward(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   stack[3] = max_logit.boxed();
 }
 
-void backward(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+void backward(StableIValue* stack) {
   StackReader reader(stack);
   const Inputs inputs{reader};
   const auto out = reader.take<TorchTensor>();
@@ -229,7 +229,7 @@ void backward(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   stack[4] = grad_sinks.boxed();
 }
 
-void explain(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+void explain(StableIValue* stack) {
   StackReader reader(stack);
   const Inputs inputs{reader};
   const Arguments arguments = inputs.arguments();
@@ -249,6 +249,21 @@ void explain(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   stack[2] = from(reasons);
   stack[3] = from(explanation.notes);
   stack[4] = from(workspace_bytes);
+}
+
+/// Newer PyTorch turns every exception into RuntimeError, so Python knows a refusal by its first word. Failures at
+/// run time must therefore start differently.
+template <void (*Operator)(StableIValue*)>
+void boxed(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  try {
+    Operator(stack);
+  } catch (const std::invalid_argument&) {
+    throw;
+  } catch (const std::exception& failure) {
+    const std::string_view message = failure.what();
+    if (!message.starts_with(kRefusalPrefix)) throw;
+    throw std::runtime_error(concatenate("clearhead could not run: ", message.substr(kRefusalPrefix.size())));
+  }
 }
 
 // Traced calls have no data and symbolic sizes, so they reach the core's rules through these two.
@@ -285,9 +300,9 @@ STABLE_TORCH_LIBRARY(clearhead, library) {
 
 // For every device, so that one that has no backend gets our own message.
 STABLE_TORCH_LIBRARY_IMPL(clearhead, CompositeExplicitAutograd, library) {
-  library.impl("forward", forward);
-  library.impl("backward", backward);
-  library.impl("_explain", explain);
+  library.impl("forward", boxed<forward>);
+  library.impl("backward", boxed<backward>);
+  library.impl("_explain", boxed<explain>);
   library.impl("_memory_order", TORCH_BOX(&order_of_dimensions));
   library.impl("_lse_axes", TORCH_BOX(&axes_of_lse));
 }
