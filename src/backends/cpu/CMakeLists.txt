@@ -3,9 +3,13 @@ option(CLEARHEAD_WITH_HIGHWAY "Write the x86 kernels' vector operations with Hig
 # Each target names its own instructions in the source, so no file needs -m flags.
 add_library(clearhead_cpu OBJECT
   cpu_backend.cpp instruction_sets.cpp row_reductions.cpp schedule.cpp
-  targets/avx2.cpp targets/avx512.cpp targets/avx512_bf16.cpp targets/portable.cpp)
+  targets/amx.cpp targets/avx2.cpp targets/avx512.cpp targets/avx512_bf16.cpp targets/portable.cpp)
 target_link_libraries(clearhead_cpu PRIVATE clearhead_internal)
 target_compile_options(clearhead_cpu PRIVATE -ffp-contract=fast -fno-math-errno)
+if(CLEARHEAD_SANITIZE)
+  # Fully optimised, the instrumented kernels take minutes to compile.
+  target_compile_options(clearhead_cpu PRIVATE -O1 -g1)
+endif()
 
 # Only Highway's headers are used, so the built library does not depend on it.
 if(CLEARHEAD_WITH_HIGHWAY)

@@ -1,7 +1,29 @@
 #include "backends/cpu/instruction_sets.hpp"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace clearhead::detail::cpu {
 namespace {
+
+/// Linux lets a process use the tile registers only once it has asked.
+[[maybe_unused]] bool obtain_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kTilesAndBfloat16 = (1U << 24U) | (1U << 22U);
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesAndBfloat16) == kTilesAndBfloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
@@ -12,9 +34,12 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  sets.push_back({"avx512_bf16", &kAvx512Kernels, &kAvx512Bfloat16Kernels, bfloat16});
-  sets.push_back({"avx512", &kAvx512Kernels, &kAvx512Kernels, avx512});
-  sets.push_back({"avx2", &kAvx2Kernels, &kAvx2Kernels, avx2});
+  sets = {{"amx", &kAvx512Kernels, &kAmxKernels, bfloat16 && obtain_amx()},
+          {"avx512_bf16", &kAvx512Kernels, &kAvx512Bfloat16Kernels, bfloat16},
+          {"avx512", &kAvx512Kernels, &kAvx512Kernels, avx512},
+          {"avx2", &kAvx2Kernels, &kAvx2Kernels, avx2}};
+  // On a Xeon, the kernels took 1.6 times as long with bfloat16 dot products as with floats.
+  if (__builtin_cpu_is("intel")) std::swap(sets[1], sets[2]);
 #endif
   sets.push_back({"portable", &kPortableKernels, &kPortableKernels, true});
   return sets;

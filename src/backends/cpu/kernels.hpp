@@ -45,5 +45,6 @@ extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAvx512Bfloat16Kernels;
+extern const Kernels kAmxKernels;
 
 }  // namespace clearhead::detail::cpu

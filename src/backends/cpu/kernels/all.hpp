@@ -17,7 +17,9 @@ size_t scratch_bytes(const Params& params, int panel_blocks) {
 template <class Pass, class Job>
 void run(const Job& job, int worker, int panel_blocks, void* scratch) {
   WorkspaceCursor cursor(scratch);
+  begin_products();
   Pass(job.params, panel_blocks, cursor).run(job, worker);
+  end_products();
 }
 
 inline constexpr Kernels kKernels{{scratch_bytes<Forward>, run<Forward, ForwardJob>},

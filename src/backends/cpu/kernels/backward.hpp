@@ -59,7 +59,7 @@ class Backward {
 
   void start_block(const BackwardJob& job, const Panel& panel, int number) {
     SavedBlock& saved = blocks_[number];
-    reader_.read(job.tensors, panel.unit, panel.block(number), saved);
+    reader_.read(job.tensors, panel.unit, panel.block(number), saved, prefetcher_);
     fill(grad_queries_[number], kBlockLanes * keys_.width.floats, 0);
     if (job.deltas == nullptr) return;
     // A row that sees nothing still hands its LSE's gradient to the sink.
@@ -209,8 +209,8 @@ class Backward {
               .result = sums + patch.tile_row * width.floats,
               .result_stride = width.floats,
               .rows = patch.rows,
-              .columns = round_up(width.size, kLanes),
-              .depth = ceil_div(lanes.count, kCellDepth),
+              .columns = round_up(width.size, kColumnStep),
+              .depth = depth_of(lanes.count),
               .prefetcher = patch.prefetcher},
              Add{});
   }

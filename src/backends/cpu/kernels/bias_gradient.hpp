@@ -60,7 +60,7 @@ class BiasGradient {
       const Range tiles =
           Range{greater(seen.begin, region.keys.begin), lesser(seen.end, region.keys.end)}.tiles(kTileKeys);
       if (tiles.empty()) continue;
-      reader_.read(tensors, unit, {queries, {head, head + 1}}, saved_);
+      reader_.read(tensors, unit, {queries, {head, head + 1}}, saved_, prefetcher_);
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         const Range keys = unit.keys_of(tile);
 

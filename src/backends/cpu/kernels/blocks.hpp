@@ -21,7 +21,7 @@ using ByLane = std::array<T, kBlockLanes>;
 struct Lanes {
   Block block;
   int count;
-  int padded;  // whole vectors
+  int padded;  // a multiple of kColumnStep
   Range keys_of_any;
   Range keys_of_all;
   ByLane<int> query;
@@ -37,7 +37,7 @@ struct Lanes {
 inline void describe_lanes(const Params& params, const Unit& unit, const Block& block, Lanes& lanes) {
   lanes.block = block;
   lanes.count = block.queries.size() * block.heads.size();
-  lanes.padded = round_up(lanes.count, kLanes);
+  lanes.padded = round_up(lanes.count, kColumnStep);
   lanes.keys_of_any = unit.visibility.keys_of_any(block.queries);
   lanes.keys_of_all = unit.visibility.keys_of_all(block.queries);
   int lane = 0;
@@ -79,9 +79,9 @@ inline Row key_row(const Params& params, const Rows& tensor, int size, const Uni
 /// One bit for each lane.
 using LaneSet = uint64_t;
 
-/// Reads a block's rows of `tensor` into `across`, [lane][cell], and into `transposed`, [cell][lane].
+/// Reads a block's rows of `tensor` into `across`, [lane][cell].
 inline void read_block(const Params& params, const Rows& tensor, const Width& width, const Unit& unit,
-                       const Lanes& lanes, LaneSet as_zeros, float* across, float* transposed) {
+                       const Lanes& lanes, LaneSet as_zeros, float* across) {
   for (int lane = 0; lane < lanes.padded; ++lane) {
     float* cells = across + lane * width.cells;
     if (lane < lanes.count && ((as_zeros >> lane) & 1U) == 0) {
@@ -90,6 +90,10 @@ inline void read_block(const Params& params, const Rows& tensor, const Width& wi
       fill(cells, width.cells, 0);
     }
   }
+}
+
+/// From [lane][cell] to [cell][lane].
+inline void transpose_block(const float* across, const Width& width, const Lanes& lanes, float* transposed) {
   transpose(across, width.cells, lanes.padded, width.cells, transposed, kBlockLanes);
 }
 
@@ -108,16 +112,23 @@ inline void write_block(const Params& params, const Rows& tensor, const Width& w
   }
 }
 
+/// Whether the left operand of a product must have consecutive cells.
+inline constexpr bool kLeftIsRowMajor = kDepthStep > 1;
+inline constexpr int kKeyCells = kTileKeys / kCellDepth;
+
 /// Some rows of k or v, as cells.
 struct KeyTile {
   Width width;
-  float* across;  // [key][cell]
-  float* down;    // [cell of keys][column]
+  float* across;      // [key][cell]
+  float* down;        // [cell of keys][column]
+  float* transposed;  // [column][cell of keys], where kLeftIsRowMajor
 };
 
 inline KeyTile take_key_tile(WorkspaceCursor& cursor, const Width& width) {
-  auto* across = cursor.take<float>(int64_t{kTileKeys} * width.cells);
-  return {width, across, kCellDepth == 1 ? across : cursor.take<float>(int64_t{kTileKeys} * width.cells)};
+  const int64_t cells = int64_t{kTileKeys} * width.cells;
+  auto* across = cursor.take<float>(cells);
+  return {width, across, kCellDepth == 1 ? across : cursor.take<float>(cells),
+          kLeftIsRowMajor ? cursor.take<float>(cells) : nullptr};
 }
 
 inline void read_key_tile(const Params& params, const Rows& tensor, const Unit& unit, Range keys, const KeyTile& tile) {
@@ -128,8 +139,13 @@ inline void read_key_tile(const Params& params, const Rows& tensor, const Unit& 
   fill(tile.across + keys.size() * cells, (round_up(keys.size(), kRowStep) - keys.size()) * cells, 0);
 }
 
+/// Readies a tile for sum_over_keys.
 inline void regroup_key_tile(Range keys, const KeyTile& tile) {
-  regroup_down(tile.across, round_up(keys.size(), kRowStep), tile.width, tile.down);
+  const int rows = round_up(keys.size(), kRowStep);
+  regroup_down(tile.across, rows, tile.width, tile.down);
+  if constexpr (kLeftIsRowMajor) {
+    transpose(tile.down, tile.width.floats, rows / kCellDepth, tile.width.floats, tile.transposed, kKeyCells);
+  }
 }
 
 /// The part of a key tile that a block may see. Matrices of scores are [row of the patch][lane].
@@ -163,9 +179,10 @@ void multiply_keys_by_block(const KeyTile& tile, const float* block_transposed, 
 template <class Enter>
 void sum_over_keys(const KeyTile& tile, const float* weights, const Patch& patch, const Lanes& lanes, float* result,
                    Enter enter) {
-  multiply({.left = tile.down + patch.tile_row / kCellDepth * tile.width.floats,
-            .left_row_stride = 1,
-            .left_cell_stride = tile.width.floats,
+  const int cell_stride = kLeftIsRowMajor ? 1 : tile.width.floats;
+  multiply({.left = (kLeftIsRowMajor ? tile.transposed : tile.down) + patch.tile_row / kCellDepth * cell_stride,
+            .left_row_stride = kLeftIsRowMajor ? kKeyCells : 1,
+            .left_cell_stride = cell_stride,
             .right = weights,
             .right_stride = kBlockLanes,
             .result = result,

@@ -63,7 +63,8 @@ class Forward {
 
   void start_block(const Unit& unit, const Block& block, const RunningBlock& running) {
     describe_lanes(*params_, unit, block, *running.lanes);
-    read_block(*params_, params_->q, keys_.width, unit, *running.lanes, 0, staging_, running.queries);
+    read_block(*params_, params_->q, keys_.width, unit, *running.lanes, 0, staging_);
+    transpose_block(staging_, keys_.width, *running.lanes, running.queries);
     fill(running.out, kBlockLanes * values_.width.floats, 0);
     fill(running.max, kBlockLanes, kHidden);
     fill(running.sum, kBlockLanes, 0);
@@ -101,7 +102,7 @@ class Forward {
       const float* scores = scores_.values() + lane;
       const Floats old_max = load(running.max + lane);
       Floats max = old_max;
-      for (const float* at = scores; at < scores + rows * kBlockLanes; at += kRowStep * kBlockLanes) {
+      for (const float* at = scores; at < scores + rows * kBlockLanes; at += 4 * kBlockLanes) {
         max = larger(max, larger(larger(load(at), load(at + kBlockLanes)),
                                  larger(load(at + 2 * kBlockLanes), load(at + 3 * kBlockLanes))));
       }

@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/kernels/matmul.hpp"
+#include "backends/cpu/kernels/tile_product.hpp"
+#include "backends/cpu/kernels/vector_product.hpp"
 #include "core/elements.hpp"
 #include "core/params.hpp"
 
@@ -28,12 +29,12 @@ struct Width {
   int size;
   int floats;  // whole vectors, as floats and as cells
   int cells;
-  int depth;  // the cells that hold values
+  int depth;  // the cells that a product sums
 };
 
 inline Width width_of(int size) {
   const int floats = round_up(size, kLanes * kCellDepth);
-  return {size, floats, floats / kCellDepth, ceil_div(size, kCellDepth)};
+  return {size, floats, floats / kCellDepth, depth_of(size)};
 }
 
 inline void fill(float* to, int count, float value) {

@@ -28,7 +28,7 @@ class BlockReader {
         key_width_(width_of(params.key_dim)),
         value_width_(width_of(params.value_dim)),
         staging_(take_cells(cursor, greater(key_width_.floats, value_width_.cells))),
-        out_transposed_(take_cells(cursor, value_width_.cells)) {}
+        square_(cursor.take<float>(kColumnStep * kColumnStep)) {}
 
   /// Room for a block's rows of q as floats. `read` overwrites it.
   float* staging() const { return staging_; }
@@ -43,7 +43,8 @@ class BlockReader {
             0};
   }
 
-  void read(const BackwardTensors& tensors, const Unit& unit, const Block& block, SavedBlock& saved) const {
+  void read(const BackwardTensors& tensors, const Unit& unit, const Block& block, SavedBlock& saved,
+            Prefetcher& prefetcher) const {
     const Lanes& lanes = *saved.lanes;
     describe_lanes(*params_, unit, block, *saved.lanes);
     fill(saved.max, lanes.padded, kInfinity<float>);
@@ -63,8 +64,8 @@ class BlockReader {
     }
     read_operand(params_->q, key_width_, unit, saved, saved.queries);
     read_operand(tensors.grad_out, value_width_, unit, saved, saved.grad_out);
-    read_block(*params_, tensors.out, value_width_, unit, lanes, saved.see_nothing, staging_, out_transposed_);
-    add_dot_with_out(saved);
+    read_block(*params_, tensors.out, value_width_, unit, lanes, saved.see_nothing, staging_);
+    add_dot_with_out(saved, prefetcher);
   }
 
  private:
@@ -75,18 +76,28 @@ class BlockReader {
   void read_operand(const Rows& tensor, const Width& width, const Unit& unit, const SavedBlock& saved,
                     const BlockOperand& operand) const {
     float* across = kCellDepth == 1 ? operand.down : staging_;
-    read_block(*params_, tensor, width, unit, *saved.lanes, saved.see_nothing, across, operand.transposed);
+    read_block(*params_, tensor, width, unit, *saved.lanes, saved.see_nothing, across);
+    transpose_block(across, width, *saved.lanes, operand.transposed);
     regroup_down(across, saved.lanes->padded, width, operand.down);
   }
 
-  /// Sums in the order of `multiply`. Where one key takes all the weight, its score's gradient is then exactly zero.
-  void add_dot_with_out(const SavedBlock& saved) const {
-    for (int lane = 0; lane < saved.lanes->padded; lane += kLanes) {
-      Floats sum = zeros();
-      for (int at = lane; at < value_width_.depth * kBlockLanes; at += kBlockLanes) {
-        sum = add_products(load(out_transposed_ + at), load(saved.grad_out.transposed + at), sum);
-      }
-      store(saved.delta + lane, load(saved.delta + lane) + sum);
+  /// Takes the diagonals of products, so that it rounds as dot(grad_out, value) does. Where one key takes all the
+  /// weight, its score's gradient is then exactly zero.
+  void add_dot_with_out(const SavedBlock& saved, Prefetcher& prefetcher) const {
+    for (int first = 0; first < saved.lanes->padded; first += kColumnStep) {
+      multiply({.left = staging_ + first * value_width_.cells,
+                .left_row_stride = value_width_.cells,
+                .left_cell_stride = 1,
+                .right = saved.grad_out.transposed + first,
+                .right_stride = kBlockLanes,
+                .result = square_,
+                .result_stride = kColumnStep,
+                .rows = kColumnStep,
+                .columns = kColumnStep,
+                .depth = value_width_.depth,
+                .prefetcher = &prefetcher},
+               Set{});
+      for (int lane = 0; lane < kColumnStep; ++lane) saved.delta[first + lane] += square_[lane * kColumnStep + lane];
     }
   }
 
@@ -94,7 +105,7 @@ class BlockReader {
   Width key_width_;
   Width value_width_;
   float* staging_;
-  float* out_transposed_;
+  float* square_;
 };
 
 struct ScoreGradient {

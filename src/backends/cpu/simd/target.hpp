@@ -5,7 +5,11 @@
 // may keep any one copy of those.
 #pragma once
 
-#if defined(CLEARHEAD_TARGET_AVX512_BF16)
+#if defined(CLEARHEAD_TARGET_AMX)
+#define CLEARHEAD_TARGET amx
+#define CLEARHEAD_TARGET_LANES 16
+#define CLEARHEAD_TARGET_FEATURES "avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512dq,avx512bw,avx512bf16,amx-tile,amx-bf16"
+#elif defined(CLEARHEAD_TARGET_AVX512_BF16)
 #define CLEARHEAD_TARGET avx512_bf16
 #define CLEARHEAD_TARGET_LANES 16
 #define CLEARHEAD_TARGET_FEATURES "avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512dq,avx512bw,avx512bf16"
