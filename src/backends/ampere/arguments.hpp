@@ -49,9 +49,9 @@ struct BackwardArguments {
 
 enum class Pass : std::uint8_t { forward, backward };
 
-/// Null for a variant that is not built. Defined in instance.cu.
+/// Null for a kernel that is not built. Defined in instance.cu.
 template <Pass kPass, DType kDType, int kDim>
-const void* kernel_address(Variant variant);
+const void* kernel_address(const KernelKey& key);
 
 // The small kernels around those two.
 

@@ -51,12 +51,19 @@ class BackwardBlock {
   using KeyPieces = Pieces<kKeys, kDim, kWarps / 2>;
   using QueryPieces = Pieces<kQueries, kDim, kWarps, 32 * 64>;
   using Scores = typename ScorePieces::Tile;
-  static_assert(KeyPieces::kCount == kWarps / 2);
+  static_assert(KeyPieces::kCount == kWarps / 2 && QueryPieces::kCount == kWarps);
 
   /// One tile of queries of one head.
   struct Step {
-    int tile;
+    int tile;  // negative past the last step
     int head;
+  };
+
+  /// The block's tiles of queries. Steps go down from `start`, and wrap around.
+  struct Plan {
+    Range tiles;        // that see any of the keys
+    Range whole_tiles;  // that see all of them
+    int start;          // negative if there are none
   };
 
  public:
@@ -69,6 +76,7 @@ class BackwardBlock {
     SavedRow rows[kQueries];
     uint32_t key_words[kKeys];
     WorkItem work;
+    Plan plan;
   };
   static_assert(sizeof(Shared) <= Config::kShape.shared_bytes(Config::kKey));
 
@@ -88,55 +96,30 @@ class BackwardBlock {
               .key_word(work_.sequence.placement.key_position + first_key() + thread_index());
     }
 
-    const Range keys{first_key(), first_key() + kKeys};
-    const Visibility visibility(params_.band, work_.sequence);
-    const Range tiles = visibility.queries_of_any(keys).tiles(kQueries);
-    // Rows past the last key load as zeros, but their scores still have to be hidden.
-    const Range seeing_all = keys.end <= work_.sequence.keys.length ? visibility.queries_of_all(keys) : Range{};
-
-    Step step = step_after({tiles.end, heads().end - 1}, tiles.begin);
-    if (step.tile >= tiles.begin) fetch(step, 0);
+    make_plan();
+    Step step = unhidden_from(Step{shared_.plan.start, heads().begin});
+    if (step.tile >= 0) fetch(step, 0);
 
     int stage = 0;
-    while (step.tile >= tiles.begin) {
+    while (step.tile >= 0) {
       await_copies();
-      const bool whole = seeing_all.covers({step.tile * kQueries, (step.tile + 1) * kQueries});
 #pragma unroll 1
       for (int piece = warp_; piece < ScorePieces::kCount; piece += kWarps) {
-        differentiate_scores(step, stage, piece, whole);
+        differentiate_scores(step, stage, piece);
         if (ScorePieces::kCount <= kWarps) break;
       }
       if (ordered() && thread_index() == 0) await_turn(step);
       __syncthreads();
 
-      const Step next = step_after(step, tiles.begin);
-      if (kStages == 2 && next.tile >= tiles.begin) fetch(next, stage ^ 1);
-      if constexpr (Config::kShape.interleaved) {
-        QueryGradient gradient = query_gradient(step);
-        if (gradient.inside()) {
-          add_to_key_or_value_gradient(stage, [&](int done, int count) {
-#pragma unroll
-            for (int block = 0; block < gradient.kBlocks; ++block) {
-              if (block * count / gradient.kBlocks == done) gradient.template send<false>(block);
-            }
-          });
-        } else {
-          gradient.template send_all<true>();
-          add_to_key_or_value_gradient(stage, NoAction{});
-        }
-      } else {
-        add_to_key_or_value_gradient(stage, NoAction{});
-        if constexpr (kStages == 1) {
-          __syncthreads();
-          if (next.tile >= tiles.begin) fetch(next, 0);
-        }
-        QueryGradient gradient = query_gradient(step);
-        if (gradient.inside()) {
-          gradient.template send_all<false>();
-        } else {
-          gradient.template send_all<true>();
-        }
+      // The next tiles arrive during as much of the rest as there is room for.
+      const Step next = unhidden_from(following(step));
+      if (kStages == 2 && next.tile >= 0) fetch(next, stage ^ 1);
+      add_to_key_or_value_gradient(stage);
+      if constexpr (kStages == 1) {
+        __syncthreads();
+        if (next.tile >= 0) fetch(next, 0);
       }
+      add_to_query_gradient(step);
       if (ordered()) {
         __syncthreads();
         if (thread_index() == 0) pass_turn(step);
@@ -197,17 +180,41 @@ class BackwardBlock {
     return kGeneral ? arguments_.mask.at(work_.index, step.head, step.tile, work_.rank) : gpu::TileState::visible;
   }
 
-  /// Steps go from the last tile to the first, so that blocks which start together share the L2 cache and their turns
-  /// follow closely. Past the end, the tile is below first_tile.
-  __device__ __forceinline__ Step step_after(Step step, int first_tile) const {
-    while (true) {
-      if (++step.head == heads().end) step = {step.tile - 1, heads().begin};
-      if (step.tile < first_tile || mask_state(step) != gpu::TileState::hidden) return step;
+  /// Blocks that start together should be at the same tile, to share the L2 cache and to take their turns promptly.
+  /// Most start at the sequence's last tile. Under a window, they start at the one tile in every window's length that
+  /// all who see it agree on.
+  __device__ __forceinline__ void make_plan() const {
+    if (thread_index() == 0) {
+      const Range keys{first_key(), first_key() + kKeys};
+      const Visibility visibility(params_.band, work_.sequence);
+      Plan plan{visibility.queries_of_any(keys).tiles(kQueries), {}, 0};
+      // Rows past the last key load as zeros, but their scores still have to be hidden.
+      if (keys.end <= work_.sequence.keys.length)
+        plan.whole_tiles = tiles_inside(visibility.queries_of_all(keys), kQueries);
+      plan.start = plan.tiles.end - 1;
+      if (params_.band.left < work_.sequence.queries.length && !plan.tiles.empty()) {
+        plan.start -= plan.start % plan.tiles.size();
+      }
+      shared_.plan = plan;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Step following(Step step) const {
+    if (step.head + 1 < heads().end) return {step.tile, step.head + 1};
+    const Plan& plan = shared_.plan;
+    const int tile = (step.tile == plan.tiles.begin ? plan.tiles.end : step.tile) - 1;
+    return {tile == plan.start ? -1 : tile, heads().begin};
+  }
+
+  __device__ __forceinline__ Step unhidden_from(Step step) const {
+    for (; step.tile >= 0 && mask_state(step) == gpu::TileState::hidden; step = following(step)) {
       if (ordered() && thread_index() == 0) {
         await_turn(step);
         pass_turn(step);
       }
     }
+    return step;
   }
 
   // In a deterministic run, key tiles add to a query tile in their own order. One thread acts for the block.
@@ -254,7 +261,7 @@ class BackwardBlock {
   }
 
   /// Writes one piece of the probabilities, after dropout, and of the scores' gradient.
-  __device__ __forceinline__ void differentiate_scores(Step step, int stage, int piece, bool whole) const {
+  __device__ __forceinline__ void differentiate_scores(Step step, int stage, int piece) const {
     const int row = ScorePieces::row(piece);
     const int column = ScorePieces::column(piece);
     const SavedRow* rows = shared_.rows + row;
@@ -271,7 +278,8 @@ class BackwardBlock {
       change_scores(scores, params_, constants, place(), mask_state(step) == gpu::TileState::partial,
                     [&](float slope, int i, int j) { slopes(i, j) = slope; });
     }
-    if (!whole) hide_by_position(scores, Visibility(params_.band, work_.sequence), place());
+    if (!shared_.plan.whole_tiles.contains(step.tile))
+      hide_by_position(scores, Visibility(params_.band, work_.sequence), place());
     rebuild_probabilities<kGeneral>(scores, rows, constants.scale);
 
     // The sign marks what is dropped.
@@ -311,65 +319,29 @@ class BackwardBlock {
     }
   }
 
-  template <class AfterStep>
-  __device__ __forceinline__ void add_to_key_or_value_gradient(int stage, AfterStep after_step) {
+  __device__ __forceinline__ void add_to_key_or_value_gradient(int stage) {
     const int piece = warp_ % (kWarps / 2);
     const ScoreTile weights = has_keys_gradient() ? score_gradient_tile() : probability_tile();
     const QueryTile rows = has_keys_gradient() ? query_tile(stage) : output_gradient_tile(stage);
     multiply<T, kQueries>(gradient_, columns_of<Factor::left>(weights, KeyPieces::row(piece)),
-                          columns_of<Factor::right>(rows, KeyPieces::column(piece)), after_step);
+                          columns_of<Factor::right>(rows, KeyPieces::column(piece)));
   }
 
-  /// A warp's piece of the queries' gradient, on its way to the sums.
-  struct QueryGradient {
+  __device__ __forceinline__ void add_to_query_gradient(Step step) const {
     using Tile = typename QueryPieces::Tile;
-    static constexpr int kBlocks = Tile::kLaneColumns / 4;
-
-    Tile values;
-    SumsCursor cursor;
-    int rows_left;
-    int columns_left;
-
-    __device__ __forceinline__ bool inside() const {
-      return __all_sync(kWholeWarp, rows_left > Tile::row_step(Tile::kLaneRows - 1) &&
-                                        columns_left > Tile::column_step(4 * (kBlocks - 1)));
-    }
-
-    /// Blocks go in order. Each check costs a branch, as atomic instructions are never predicated.
-    template <bool kChecked>
-    __device__ __forceinline__ void send(int block) {
-      const int j = 4 * block;
-      const int rows = Tile::column_step(j) < columns_left ? rows_left : 0;
-#pragma unroll
-      for (int i = 0; i < Tile::kLaneRows; ++i) {
-        if (!kChecked || Tile::row_step(i) < rows) {
-          cursor.add(Tile::row_step(i), {values(i, j), values(i, j + 1), values(i, j + 2), values(i, j + 3)});
-        }
-      }
-      cursor.next_block();
-    }
-
-    template <bool kChecked>
-    __device__ __forceinline__ void send_all() {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) send<kChecked>(block);
-    }
-  };
-
-  __device__ __forceinline__ QueryGradient query_gradient(Step step) const {
-    static_assert(QueryPieces::kCount == kWarps);
     const int row = QueryPieces::row(warp_);
     const int column = QueryPieces::column(warp_);
     const Extent& extent = work_.sequence.queries;
-    const int query = step.tile * kQueries + row + QueryGradient::Tile::first_row();
-    QueryGradient gradient{{},
-                           {arguments_.sums, column / QueryGradientSums::kBlockColumns,
-                            params_.row_index(work_.index, step.head, extent.start + query), lane_index() % 4},
-                           extent.length - query,
-                           params_.key_dim - column};
-    multiply<T, kKeys>(gradient.values, rows_of<Factor::left>(score_gradient_tile(), row),
+    const int first_query = step.tile * kQueries + row;
+    const int rows = extent.length - first_query;
+    const int columns = params_.key_dim - column;
+    if (rows <= 0 || columns <= 0) return;
+
+    Tile gradient{};
+    multiply<T, kKeys>(gradient, rows_of<Factor::left>(score_gradient_tile(), row),
                        columns_of<Factor::right, Terms::apart>(key_tile(), column));
-    return gradient;
+    add_to_sums(arguments_.sums, gradient, params_.row_index(work_.index, step.head, extent.start + first_query),
+                column, rows, columns);
   }
 
   __device__ __forceinline__ void write_results() {

@@ -20,7 +20,7 @@ class ForwardBlock {
   static constexpr bool kDropout = Config::kKey.variant == Variant::dropout;
   static constexpr int kQueries = Config::kShape.queries;
   static constexpr int kKeys = Config::kShape.keys;
-  static constexpr int kStages = Config::kShape.stages;
+
   static constexpr int kThreads = Config::kShape.threads();
   static constexpr int kWarpQueries = Config::kShape.warp_queries;
   static constexpr int kValueParts = Config::kShape.value_parts;
@@ -42,9 +42,9 @@ class ForwardBlock {
  public:
   struct Shared {
     std::byte queries[QueryTile::kBytes];
-    std::byte keys[kStages][KeyTile::kBytes];
-    std::byte values[kStages][KeyTile::kBytes];
-    uint32_t key_words[kStages][kKeys];
+    std::byte keys[KeyTile::kBytes];
+    std::byte values[KeyTile::kBytes];
+    uint32_t key_words[kKeys];
     Plan plans[kThreads / kWarpSize];
     WorkItem work;
   };
@@ -66,44 +66,32 @@ class ForwardBlock {
         Visibility(params_.band, work_.sequence).keys_of_any({first_query(), first_query() + kQueries}).tiles(kKeys);
 
     int tile = unhidden_tile_before(tiles.end, tiles);
-    if (tile >= tiles.begin) fetch_keys(tile, 0);
+    if (tile >= tiles.begin) fetch_keys(tile);
     commit_copies();
     if (dropping()) draw_query_words();
-    if (kStages == 2 && tile >= tiles.begin) fetch_values(tile, 0);
 
-    int stage = 0;
+    // Values arrive during the first product, and the next keys during the second.
     while (tile >= tiles.begin) {
       const bool active = plan().tiles.contains(tile);
       const int next = unhidden_tile_before(tile, tiles);
       await_copies();
-      if constexpr (kStages == 1) {
-        fetch_values(tile, 0);
-      } else if (next >= tiles.begin) {
-        fetch_keys(next, stage ^ 1);
-        fetch_values(next, stage ^ 1);
-      }
-
+      fetch_values(tile);
       Scores scores;
       if (active) {
         scores = {};
-        multiply<T, kDim>(scores, rows_of<Factor::left>(queries, warp_row()),
-                          rows_of<Factor::right>(key_tile(stage), 0));
+        multiply<T, kDim>(scores, rows_of<Factor::left>(queries, warp_row()), rows_of<Factor::right>(key_tile(), 0));
       }
 
-      if constexpr (kStages == 1) {
-        await_copies();
-        if (next >= tiles.begin) fetch_keys(next, 0);
-      }
-
+      await_copies();
+      if (next >= tiles.begin) fetch_keys(next);
       if (active) {
         finish_scores(scores, tile, plan().whole_tiles.contains(tile));
         softmax_.update(scores, out_);
-        if (dropping()) drop(scores, stage);
+        if (dropping()) drop(scores);
         multiply<T, kKeys>(out_, RegisterOperand<T, Scores>{scores},
-                           columns_of<Factor::right>(value_tile(stage), warp_column()));
+                           columns_of<Factor::right>(value_tile(), warp_column()));
       }
       tile = next;
-      stage ^= kStages - 1;
     }
     write_results();
   }
@@ -116,8 +104,8 @@ class ForwardBlock {
   __device__ __forceinline__ int warp_row() const { return warp_ / kValueParts * kWarpQueries; }
   __device__ __forceinline__ int warp_column() const { return warp_ % kValueParts * (kDim / kValueParts); }
   __device__ __forceinline__ const Plan& plan() const { return shared_.plans[warp_]; }
-  __device__ __forceinline__ KeyTile key_tile(int stage) const { return {shared_address(shared_.keys[stage])}; }
-  __device__ __forceinline__ KeyTile value_tile(int stage) const { return {shared_address(shared_.values[stage])}; }
+  __device__ __forceinline__ KeyTile key_tile() const { return {shared_address(shared_.keys)}; }
+  __device__ __forceinline__ KeyTile value_tile() const { return {shared_address(shared_.values)}; }
   __device__ __forceinline__ bool dropping() const { return kDropout || (kGeneral && params_.dropout.seed != nullptr); }
 
   __device__ __forceinline__ GlobalRows<T> query_rows(const Rows& tensor, int dim) const {
@@ -133,27 +121,27 @@ class ForwardBlock {
     const Range queries{first_query() + warp_row(), first_query() + warp_row() + kWarpQueries};
     if (queries.begin < sequence.queries.length) {
       const Visibility visibility(params_.band, sequence);
-      const Range seen_by_all = visibility.keys_of_all(queries);
+
       plan.tiles = visibility.keys_of_any(queries).tiles(kKeys);
-      plan.whole_tiles = {ceil_div(seen_by_all.begin, kKeys), seen_by_all.end / kKeys};
+      plan.whole_tiles = tiles_inside(visibility.keys_of_all(queries), kKeys);
     }
     if (dropping()) plan.stream = DropoutStream(params_.dropout, work_.index, work_.head);
     if (lane_index() == 0) shared_.plans[warp_] = plan;
     __syncwarp();
   }
 
-  __device__ __forceinline__ void fetch_keys(int tile, int stage) const {
+  __device__ __forceinline__ void fetch_keys(int tile) const {
     const GlobalRows<T> keys(plan().keys, params_.k.row_stride, work_.sequence.keys.length, params_.key_dim);
-    key_tile(stage).template load_async<kThreads>(keys.from(tile * kKeys));
+    key_tile().template load_async<kThreads>(keys.from(tile * kKeys));
     commit_copies();
   }
 
-  __device__ __forceinline__ void fetch_values(int tile, int stage) const {
+  __device__ __forceinline__ void fetch_values(int tile) const {
     const GlobalRows<T> values(plan().values, params_.v.row_stride, work_.sequence.keys.length, params_.value_dim);
-    value_tile(stage).template load_async<kThreads>(values.from(tile * kKeys));
+    value_tile().template load_async<kThreads>(values.from(tile * kKeys));
     commit_copies();
     if (dropping() && thread_index() < kKeys) {
-      shared_.key_words[stage][thread_index()] =
+      shared_.key_words[thread_index()] =
           plan().stream.key_word(work_.sequence.placement.key_position + tile * kKeys + thread_index());
     }
   }
@@ -187,9 +175,9 @@ class ForwardBlock {
     for (int i = 0; i < Scores::kLaneRows; ++i) query_words_[i] = plan().stream.query_word(position + Scores::row(i));
   }
 
-  __device__ __forceinline__ void drop(Scores& weights, int stage) const {
+  __device__ __forceinline__ void drop(Scores& weights) const {
     for_each_dropout_decision(
-        weights, arguments_.constants.dropout, [&](int i) { return query_words_[i]; }, shared_.key_words[stage],
+        weights, arguments_.constants.dropout, [&](int i) { return query_words_[i]; }, shared_.key_words,
         [](float& weight, bool kept) { weight = kept ? weight : 0.0F; });
   }
 

@@ -5,46 +5,54 @@
 
 namespace clearhead::detail::ampere {
 
-/// Of a row's block of 16 columns, lane t of a quad has these: 2t, 2t + 1, 2t + 8 and 2t + 9.
-using LaneSums = float4;
-
-// From sm_90 on, one instruction adds four floats, and the layout is [block][row][lane][4]. Before that it is
-// [block][4][row][lane].
-
-/// A lane's place in the sums.
-class SumsCursor {
- public:
-  __device__ SumsCursor(const QueryGradientSums& sums, int block, int64_t row, int lane)
-      : plane_(sums.rows * kRowFloats),
-        first_(sums.data + block * kPlanes * plane_ + row * kRowFloats + lane * (kRowFloats / 4)) {}
-
-  __device__ __forceinline__ void next_block() { first_ += kPlanes * plane_; }
-
-  __device__ __forceinline__ void add(int rows_down, LaneSums values) const {
-    float* place = first_ + rows_down * kRowFloats;
+// Of a row's block of 16 columns, lane t of a quad has four values: columns 2t, 2t + 1, 2t + 8 and 2t + 9. From sm_90
+// on, one instruction adds all four, and the layout is [block][row][lane][4]. Before that it is [block][4][row][lane].
 #if __CUDA_ARCH__ >= 900
-    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "l"(place), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+inline constexpr int kSumPlanes = 1;
 #else
-    atomicAdd(place, values.x);
-    atomicAdd(place + plane_, values.y);
-    atomicAdd(place + 2 * plane_, values.z);
-    atomicAdd(place + 3 * plane_, values.w);
+inline constexpr int kSumPlanes = 4;
 #endif
+
+__device__ __forceinline__ void add_four(float* first, [[maybe_unused]] int64_t plane, float4 values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(first), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+#else
+  atomicAdd(first, values.x);
+  atomicAdd(first + plane, values.y);
+  atomicAdd(first + 2 * plane, values.z);
+  atomicAdd(first + 3 * plane, values.w);
+#endif
+}
+
+/// Adds a warp's tile at the given row and column. `rows` and `columns` count what exists from there on.
+template <class Tile>
+__device__ __forceinline__ void add_to_sums(const QueryGradientSums& sums, const Tile& tile, int64_t row, int column,
+                                            int rows, int columns) {
+  constexpr int kRowFloats = QueryGradientSums::kBlockColumns / kSumPlanes;
+  const int64_t plane = sums.rows * kRowFloats;
+  float* const first = sums.data + column / kRowFloats * plane + row * kRowFloats + threadIdx.x % 32 * (kRowFloats / 4);
+  const auto add_where = [&](auto present) {
+    float* block = first;
+#pragma unroll
+    for (int j = 0; j < Tile::kLaneColumns; j += 4, block += kSumPlanes * plane) {
+#pragma unroll
+      for (int i = 0; i < Tile::kLaneRows; ++i) {
+        if (present(i, j)) {
+          add_four(block + Tile::row_step(i) * kRowFloats, plane,
+                   {tile(i, j), tile(i, j + 1), tile(i, j + 2), tile(i, j + 3)});
+        }
+      }
+    }
+  };
+  // Atomic instructions are never predicated, so each check costs a branch.
+  if (rows >= 8 * Tile::kLaneRows && columns >= 4 * Tile::kLaneColumns) {
+    add_where([](int, int) { return true; });
+  } else {
+    add_where([&](int i, int j) { return Tile::row(i) < rows && Tile::column_step(j) < columns; });
   }
-
- private:
-#if __CUDA_ARCH__ >= 900
-  static constexpr int kPlanes = 1;
-#else
-  static constexpr int kPlanes = 4;
-#endif
-  static constexpr int kRowFloats = QueryGradientSums::kBlockColumns / kPlanes;
-
-  int64_t plane_;
-  float* first_;
-};
+}
 
 /// One row's block, in the order of its columns.
 __device__ __forceinline__ void read_sums(const QueryGradientSums& sums, int block, int64_t row,

@@ -7,39 +7,45 @@
 
 namespace clearhead::detail::ampere {
 
-template <DType kDType, int kDim, Variant kVariant>
+template <DType kDType, int kDim, Variant kVariant, bool kRoomy>
 struct Config {
-  static constexpr KernelKey kKey{kDType, kDim, kVariant};
+  static constexpr KernelKey kKey{kDType, kDim, kVariant, kRoomy};
 #if CLEARHEAD_BACKWARD
   static constexpr BackwardShape kShape = backward_shape(kKey);
 #else
   static constexpr ForwardShape kShape = forward_shape(kKey);
 #endif
-  static_assert(kShape.shared_bytes(kKey) <= kSharedBytesLimit);
 };
 
 namespace {
 
-template <Variant kVariant>
+constexpr Pass kPass = CLEARHEAD_BACKWARD ? Pass::backward : Pass::forward;
+
+template <Variant kVariant, bool kRoomy>
 const void* address_of() {
-  if constexpr (is_built({DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM, kVariant})) {
+  using Chosen = Config<DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM, kVariant, kRoomy>;
+  if constexpr (is_built(Chosen::kKey) && (kPass == Pass::backward || !kRoomy)) {
 #if CLEARHEAD_BACKWARD
-    return reinterpret_cast<const void*>(&backward_kernel<Config<DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM, kVariant>>);
+    return reinterpret_cast<const void*>(&backward_kernel<Chosen>);
 #else
-    return reinterpret_cast<const void*>(&forward_kernel<Config<DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM, kVariant>>);
+    return reinterpret_cast<const void*>(&forward_kernel<Chosen>);
 #endif
   } else {
     return nullptr;
   }
 }
 
+template <bool kRoomy>
+const void* address_of(Variant variant) {
+  if (variant == Variant::plain) return address_of<Variant::plain, kRoomy>();
+  return variant == Variant::dropout ? address_of<Variant::dropout, kRoomy>() : address_of<Variant::general, kRoomy>();
+}
+
 }  // namespace
 
 template <>
-const void* kernel_address<CLEARHEAD_BACKWARD ? Pass::backward : Pass::forward, DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM>(
-    Variant variant) {
-  if (variant == Variant::plain) return address_of<Variant::plain>();
-  return variant == Variant::dropout ? address_of<Variant::dropout>() : address_of<Variant::general>();
+const void* kernel_address<kPass, DType::CLEARHEAD_DTYPE, CLEARHEAD_DIM>(const KernelKey& key) {
+  return key.roomy ? address_of<true>(key.variant) : address_of<false>(key.variant);
 }
 
 }  // namespace clearhead::detail::ampere

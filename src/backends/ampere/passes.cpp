@@ -14,7 +14,7 @@ const void* find_kernel(const KernelKey& key) {
   if constexpr (kDim < kLargestDim) {
     if (key.dim > kDim) return find_kernel<kPass, kDType, 2 * kDim>(key);
   }
-  return kernel_address<kPass, kDType, kDim>(key.variant);
+  return kernel_address<kPass, kDType, kDim>(key);
 }
 
 template <Pass kPass>
@@ -69,7 +69,7 @@ ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, co
 
 BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, const Machine& machine,
                           WorkspaceCursor& workspace) {
-  const BackwardShape shape = backward_shape(kernel_for(params));
+  const BackwardShape shape = backward_shape(backward_kernel_for(params, machine.shared_memory_bytes));
   const int wanted_items = items_to_fill(machine, shape.resident);
   BackwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
   GroupParts& parts = arguments.parts;
@@ -111,7 +111,7 @@ void run(ForwardArguments arguments, const Launch& launch) {
 
 void run(BackwardArguments arguments, const Launch& launch) {
   const Params& params = arguments.params;
-  const KernelKey key = kernel_for(params);
+  const KernelKey key = backward_kernel_for(params, launch.machine.shared_memory_bytes);
   const BackwardShape shape = backward_shape(key);
   list_work(arguments, launch);
   gpu::summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);

@@ -5,6 +5,7 @@
 #include "backends/ampere/shapes.hpp"
 #include "backends/gpu/mma_instructions.cuh"
 #include "backends/gpu/work_list.cuh"
+#include "core/visibility.hpp"
 
 namespace clearhead::detail::ampere {
 
@@ -16,6 +17,11 @@ struct WorkItem {
 };
 
 static_assert(sizeof(WorkItem) <= kWorkItemBytes);
+
+/// The tiles of this size that the range covers in full.
+__device__ __forceinline__ Range tiles_inside(Range rows, int size) {
+  return rows.empty() ? Range{} : Range{ceil_div(rows.begin, size), rows.end / size};
+}
 
 /// One warp calls this. Items that are claimed in order cannot deadlock by waiting for earlier ones.
 __device__ __forceinline__ int claim_item(gpu::WorkTable* table) {

@@ -17,10 +17,12 @@ struct KernelKey {
   DType dtype;
   int dim;  // a power of two that holds both head sizes
   Variant variant;
+  bool roomy = false;  // a backward whose larger tiles need more than kSharedBytesLimit
 };
 
 /// Rare kinds of problem have the general variant alone, to keep the build short.
 constexpr bool is_built(const KernelKey& key) {
+  if (key.roomy && (key.dtype == DType::float32 || key.dim < 128 || key.dim > 256)) return false;
   if (key.dtype == DType::float32) return key.variant == Variant::general && key.dim >= 64;
   if (key.variant == Variant::plain) return key.dim <= 256;
   if (key.variant == Variant::dropout) return key.dim == 64 || key.dim == 128;
@@ -39,8 +41,8 @@ constexpr KernelKey kernel_for(const Params& params) {
   return key;
 }
 
-/// Room for the block's WorkItem.
-inline constexpr int kWorkItemBytes = 64;
+/// Room in shared memory for what a block knows of its work.
+inline constexpr int kWorkItemBytes = 80;
 
 struct ForwardShape {
   int queries;
@@ -48,13 +50,11 @@ struct ForwardShape {
   int warp_queries;
   int value_parts;  // warps that compute the same scores, and each a part of the output's columns
   int resident;     // blocks on one multiprocessor, as far as registers go
-  int stages = 1;
 
   constexpr int threads() const { return 32 * queries / warp_queries * value_parts; }
 
   constexpr int shared_bytes(const KernelKey& key) const {
-    return (queries + 2 * stages * keys) * key.dim * size_of(key.dtype) + stages * keys * 4 + threads() * 2 +
-           kWorkItemBytes;
+    return (queries + 2 * keys) * key.dim * size_of(key.dtype) + keys * 4 + threads() * 2 + kWorkItemBytes;
   }
 };
 
@@ -70,7 +70,7 @@ constexpr ForwardShape forward_shape(const KernelKey& key) {
     return {.queries = 64, .keys = 64, .warp_queries = 16, .value_parts = 1, .resident = 3};
   }
   if (key.dim == 256) return {.queries = 64, .keys = 64, .warp_queries = 16, .value_parts = 1, .resident = 2};
-  return {.queries = 128, .keys = 64, .warp_queries = 32, .value_parts = 1, .resident = key.dim == 32 ? 3 : 2};
+  return {.queries = 128, .keys = 64, .warp_queries = 32, .value_parts = 1, .resident = key.dim <= 64 ? 3 : 2};
 }
 
 struct BackwardShape {
@@ -80,7 +80,6 @@ struct BackwardShape {
   int stages;  // of queries and output gradients
   int resident;
   bool values_in_shared = true;
-  bool interleaved = false;
 
   constexpr int threads() const { return 32 * warps; }
 
@@ -97,10 +96,25 @@ constexpr BackwardShape backward_shape(const KernelKey& key) {
     if (key.dim == 256) return {.queries = 16, .keys = 16, .warps = 4, .stages = 1, .resident = 2};
     return {.queries = 16, .keys = 16, .warps = 8, .stages = 1, .resident = 1, .values_in_shared = false};
   }
-  if (key.dim <= 64) return {.queries = 64, .keys = 128, .warps = 4, .stages = 2, .resident = 2};
+  if (key.roomy && key.dim == 128) return {.queries = 64, .keys = 128, .warps = 8, .stages = 2, .resident = 1};
+  if (key.roomy) return {.queries = 64, .keys = 64, .warps = 8, .stages = 1, .resident = 1};
+  if (key.dim == 32) return {.queries = 64, .keys = 128, .warps = 4, .stages = 2, .resident = 3};
+  if (key.dim == 64) return {.queries = 64, .keys = 128, .warps = 4, .stages = 1, .resident = 2};
   if (key.dim == 128) return {.queries = 64, .keys = 64, .warps = 4, .stages = 1, .resident = 2};
   if (key.dim == 256) return {.queries = 32, .keys = 32, .warps = 4, .stages = 1, .resident = 2};
   return {.queries = 16, .keys = 32, .warps = 8, .stages = 1, .resident = 1};
+}
+
+/// Twice the keys halve the traffic through L2, but leave no second block to hide each one's start and end. So the
+/// roomy shape is for long sequences, on a GPU that has the room.
+constexpr KernelKey backward_kernel_for(const Params& params, int shared_memory_bytes) {
+  constexpr int kLongSequence = 768;
+  const KernelKey key = kernel_for(params);
+  const KernelKey roomy{key.dtype, key.dim, key.variant, true};
+  const int mean_length =
+      lesser(params.queries.rows, params.keys.rows) / (params.packed ? greater(params.batch, 1) : 1);
+  const bool fits = is_built(roomy) && backward_shape(roomy).shared_bytes(roomy) <= shared_memory_bytes;
+  return fits && mean_length >= kLongSequence ? roomy : key;
 }
 
 }  // namespace clearhead::detail::ampere

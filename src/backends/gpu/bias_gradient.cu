@@ -18,18 +18,26 @@ constexpr int kWarpRows = 32;
 constexpr int kWarpColumns = 64;
 constexpr int kRowWarps = kSide / kWarpRows;
 constexpr int kThreads = kWarpSize * kRowWarps * (kSide / kWarpColumns);
-constexpr int kSliceBytes = 64;
-constexpr int kStages = 4;
+constexpr int kSliceBytes = 128;
+constexpr int kStageBytes = 2 * kSide * kSliceBytes;
+constexpr int kFewStages = 2;  // for consumer cards
+constexpr int kManyStages = 4;
+constexpr int kListedTerms = 8;
 
 using Scores = WarpTile<kWarpRows, kWarpColumns>;
 
-/// A dimension of the scores, which the gradient either keeps or sums over.
-struct Dimension {
-  int size;
-  bool summed;
+/// Counts of sequences, heads and tiles of queries; or one of each.
+struct Triple {
+  int sequence;
+  int head;
+  int query_tile;
 
-  __host__ __device__ int kept() const { return summed ? 1 : size; }
-  __device__ Range range(int index) const { return summed ? Range{0, size} : Range{index, index + 1}; }
+  __host__ __device__ int64_t volume() const { return int64_t{sequence} * head * query_tile; }
+
+  __device__ Triple at(int64_t index) const {
+    const auto unit = static_cast<int>(index / query_tile);
+    return {unit / head, unit % head, static_cast<int>(index - int64_t{unit} * query_tile)};
+  }
 };
 
 struct Arguments {
@@ -37,32 +45,42 @@ struct Arguments {
   BackwardTensors tensors;
   ScoreConstants constants;
   const float* delta;
-  Dimension sequences;
-  Dimension heads;
-  Dimension query_tiles;
+  Triple kept;  // each dimension has its size in one of these two, and 1 in the other
+  Triple summed;
   int key_tiles;
+  int stages;
   bool staged;  // the bias's tile and its gradient pass through shared memory
   int64_t first_tile = 0;
 };
 
 /// One term of a tile's sum.
-struct Step {
-  int sequence;
-  int head;
-  int query_tile;
+struct Term {
+  void* factors[2][2];  // queries and keys; output gradients and values
+  int queries;          // from the tile's first to the end of the sequence
+  int keys;
+  Triple place;
+  bool whole;  // positions hide none of its scores
 };
 
-struct Shared {
-  std::byte ring[kStages][2][kSide * kSliceBytes];
+/// The ring follows this, as its size depends on the GPU.
+struct alignas(128) Shared {
   union {
     std::byte bias[kSide * kSide * 2];
     float column_sums[kRowWarps][kSide];
   };
   SavedRow rows[kSide];
   uint32_t key_words[kSide];
-  Step first;  // the tile's place, in the dimensions that are kept
+  Term terms[kListedTerms];
+  int term_count;
+  Triple first;  // the tile's place
   int first_key;
 };
+
+constexpr int shared_bytes(int stages) {
+  return stages * kStageBytes + static_cast<int>(sizeof(Shared));
+}
+
+static_assert(shared_bytes(kFewStages) <= 99 * 1024);
 
 template <class T>
 class BiasBlock {
@@ -80,14 +98,19 @@ class BiasBlock {
         column_(warp_index() / kRowWarps * kWarpColumns) {}
 
   __device__ __forceinline__ void run(bool valid) {
-    Scores total{};
-    if (valid) {
-      sum_steps(total);
-    } else {
-      total.for_each([](float& value, int, int) { value = NAN; });
+    Scores total;
+    total.for_each([valid](float& value, int, int) { value = valid ? 0.0F : NAN; });
+    bool bias_due = arguments_.staged;
+    for (int64_t first = 0; valid && first < arguments_.summed.volume(); first += kListedTerms) {
+      list_terms(first);
+      if (shared_.term_count == 0) continue;
+      if (bias_due)
+        BiasTile<Float16>{shared_address(shared_.bias)}.load_async<kThreads>(own_rows<Float16>(params_.bias));
+      bias_due = false;
+      add_listed_terms(total);
     }
     await_copies();
-    if (arguments_.query_tiles.summed) {
+    if (arguments_.tensors.grad_bias.query_stride == 0) {
       write_column_sums(total);
     } else if (!arguments_.staged) {
       write_elements(total);
@@ -99,92 +122,100 @@ class BiasBlock {
   }
 
  private:
-  __device__ __forceinline__ bool is_step(Step step) const {
-    return step.sequence < arguments_.sequences.range(shared_.first.sequence).end;
-  }
-
-  __device__ __forceinline__ Step following(Step step) const {
-    const Range query_tiles = arguments_.query_tiles.range(shared_.first.query_tile);
-    const Range heads = arguments_.heads.range(shared_.first.head);
-    if (step.query_tile + 1 < query_tiles.end) return {step.sequence, step.head, step.query_tile + 1};
-    if (step.head + 1 < heads.end) return {step.sequence, step.head + 1, query_tiles.begin};
-    return {step.sequence + 1, heads.begin, query_tiles.begin};
-  }
-
-  /// The first step from this one on in which some query sees some key.
-  __device__ __forceinline__ Step visible_from(Step step) const {
-    for (; is_step(step); step = following(step)) {
-      const Sequence sequence = sequence_of(params_, step.sequence);
-      const Range queries{step.query_tile * kSide, (step.query_tile + 1) * kSide};
-      if (queries.begin < sequence.queries.length &&
-          Visibility(params_.band, sequence).keys_of_any(queries).tiles(kSide).contains(shared_.first_key / kSide)) {
-        break;
-      }
+  /// Of the next few terms, lists those in which some query sees some key. Each lane of one warp looks at one.
+  __device__ __forceinline__ void list_terms(int64_t first) const {
+    __syncthreads();
+    if (thread_index() < kWarpSize) {
+      const int lane = thread_index();
+      Term term{};
+      const bool visible =
+          lane < kListedTerms && first + lane < arguments_.summed.volume() && describe(first + lane, term);
+      const unsigned lanes = __ballot_sync(kWholeWarp, visible);
+      if (visible) shared_.terms[__popc(lanes & ((1U << lane) - 1))] = term;
+      if (lane == 0) shared_.term_count = __popc(lanes);
     }
-    return step;
+    __syncthreads();
   }
 
-  __device__ __forceinline__ Slice slice(unsigned count, int factor) const {
-    return {shared_address(shared_.ring[count % kStages][factor])};
+  __device__ __forceinline__ bool describe(int64_t index, Term& term) const {
+    const Triple step = arguments_.summed.at(index);
+    const Triple first = shared_.first;
+    const Triple place{first.sequence + step.sequence, first.head + step.head, first.query_tile + step.query_tile};
+    const Sequence sequence = sequence_of(params_, place.sequence);
+    const Visibility visibility(params_.band, sequence);
+    const Range queries{place.query_tile * kSide, (place.query_tile + 1) * kSide};
+    const Range keys{shared_.first_key, shared_.first_key + kSide};
+    if (queries.begin >= sequence.queries.length) return false;
+
+    const auto of_queries = [&](const Rows& rows) { return rows.at<T>(place.sequence, place.head, queries.begin); };
+    const int key_head = place.head / params_.group();
+    const auto of_keys = [&](const Rows& rows) { return rows.at<T>(place.sequence, key_head, keys.begin); };
+    term = Term{
+        {{of_queries(params_.q), of_keys(params_.k)}, {of_queries(arguments_.tensors.grad_out), of_keys(params_.v)}},
+        sequence.queries.length - queries.begin,
+        sequence.keys.length - keys.begin,
+        place,
+        visibility.keys_of_all(queries).covers(keys)};
+    return visibility.keys_of_any(queries).tiles(kSide).contains(keys.begin / kSide);
   }
 
-  /// Points the loads at the start of a product: that of queries and keys, or of output gradients and values.
-  __device__ __forceinline__ void aim_loads() {
-    if (!is_step(loading_)) return;
-    const Sequence sequence = sequence_of(params_, loading_.sequence);
-    const int first_query = loading_.query_tile * kSide;
-    const int dim = loading_values_ ? params_.value_dim : params_.key_dim;
-    left_ = GlobalRows<T>(loading_values_ ? arguments_.tensors.grad_out : params_.q, loading_.sequence, loading_.head,
-                          first_query, sequence.queries.length - first_query, dim);
-    right_ = GlobalRows<T>(loading_values_ ? params_.v : params_.k, loading_.sequence, loading_.head / params_.group(),
-                           shared_.first_key, sequence.keys.length - shared_.first_key, dim);
+  __device__ __forceinline__ uint32_t ring() const { return shared_address(&shared_ + 1); }
+
+  __device__ __forceinline__ Slice slice(int count, int factor) const {
+    return {ring() + (count & (arguments_.stages - 1)) * kStageBytes + factor * Slice::kBytes};
   }
 
-  __device__ __forceinline__ void fetch_slice(unsigned count) {
-    if (left_.columns > 0) {
-      slice(count, 0).template load_async<kThreads>(left_);
-      slice(count, 1).template load_async<kThreads>(right_);
-      left_.first += kSliceDepth;
-      right_.first += kSliceDepth;
-      right_.columns = left_.columns -= kSliceDepth;
-      if (left_.columns <= 0) {
-        if (loading_values_) loading_ = visible_from(following(loading_));
-        loading_values_ = !loading_values_;
-        aim_loads();
-      }
+  /// The loads run ahead of the products, into later terms too.
+  __device__ __forceinline__ void fetch_slice(int count) {
+    if (loading_product_ < 2 * shared_.term_count) {
+      const Term& term = shared_.terms[loading_product_ / 2];
+      const bool second = loading_product_ % 2 != 0;
+      const int columns = (second ? params_.value_dim : params_.key_dim) - loading_column_;
+      const auto first = [&](int factor) {
+        return static_cast<T*>(term.factors[second ? 1 : 0][factor]) + loading_column_;
+      };
+      slice(count, 0).template load_async<kThreads>(GlobalRows<T>(
+          first(0), second ? arguments_.tensors.grad_out.row_stride : params_.q.row_stride, term.queries, columns));
+      slice(count, 1).template load_async<kThreads>(
+          GlobalRows<T>(first(1), second ? params_.v.row_stride : params_.k.row_stride, term.keys, columns));
+      loading_column_ = columns > kSliceDepth ? loading_column_ + kSliceDepth : 0;
+      if (loading_column_ == 0) ++loading_product_;
     }
     commit_copies();
   }
 
   __device__ __forceinline__ Scores next_product(int depth) {
+    // The warps that share a scheduler fetch at opposite ends, so that one of them keeps the tensor core busy.
+    const bool fetch_late = column_ != 0 && arguments_.stages == kManyStages;
     Scores product{};
 #pragma unroll 1
     for (int done = 0; done < depth; done += kSliceDepth, ++slices_used_) {
-      await_copies<kStages - 2>();
-      fetch_slice(slices_used_ + kStages - 1);
+      if (arguments_.stages == kManyStages) {
+        await_copies<kManyStages - 2>();
+      } else {
+        await_copies<kFewStages - 2>();
+      }
+      if (!fetch_late) fetch_slice(slices_used_ + arguments_.stages - 1);
       multiply<T, kSliceDepth>(product, rows_of<Factor::left>(slice(slices_used_, 0), row_),
                                rows_of<Factor::right>(slice(slices_used_, 1), column_));
+      if (fetch_late) fetch_slice(slices_used_ + arguments_.stages - 1);
     }
     return product;
   }
 
-  __device__ __forceinline__ void sum_steps(Scores& total) {
-    Step step = loading_ = visible_from(shared_.first);
-    if (!is_step(step)) return;
-    if (arguments_.staged) {
-      BiasTile<Float16>{shared_address(shared_.bias)}.load_async<kThreads>(own_rows<Float16>(params_.bias));
-    }
-    aim_loads();
+  __device__ __forceinline__ void add_listed_terms(Scores& total) {
+    slices_used_ = loading_product_ = loading_column_ = 0;
 #pragma unroll 1
-    for (int count = 0; count < kStages - 1; ++count) fetch_slice(count);
+    for (int count = 0; count < arguments_.stages - 1; ++count) fetch_slice(count);
 
     const ScoreConstants& constants = arguments_.constants;
     const SavedRow* rows = shared_.rows + row_;
-    for (; is_step(step); step = visible_from(following(step))) {
-      const SavedRow saved = saved_row(step);
+    for (int index = 0; index < shared_.term_count; ++index) {
+      const Term& term = shared_.terms[index];
+      const SavedRow saved = saved_row(term);
       Scores probabilities = next_product(params_.key_dim);
-      publish(saved, step);
-      finish_scores(probabilities, step);
+      publish(saved, term.place);
+      finish_scores(probabilities, term);
       rebuild_probabilities<true>(probabilities, rows, 1);
 
       Scores gradients = next_product(params_.value_dim);
@@ -201,19 +232,19 @@ class BiasBlock {
   }
 
   /// The first threads read one row each; a row past the end is all zeros.
-  __device__ __forceinline__ SavedRow saved_row(Step step) const {
-    const int query = step.query_tile * kSide + thread_index();
-    if (thread_index() >= kSide || query >= extent_of(params_.queries, step.sequence).length) return {};
-    const int64_t index = params_.row_index(step.sequence, step.head, query);
+  __device__ __forceinline__ SavedRow saved_row(const Term& term) const {
+    if (thread_index() >= lesser(term.queries, kSide)) return {};
+    const Triple place = term.place;
+    const int64_t index = params_.row_index(place.sequence, place.head, place.query_tile * kSide + thread_index());
     return {static_cast<const RowStatistics<float>*>(arguments_.tensors.statistics)[index], arguments_.delta[index], 0};
   }
 
-  __device__ __forceinline__ void publish(SavedRow saved, Step step) const {
+  __device__ __forceinline__ void publish(SavedRow saved, const Triple& place) const {
     if (thread_index() < kSide) {
       if (params_.dropout.seed != nullptr) {
-        const Placement placement = sequence_of(params_, step.sequence).placement;
-        const DropoutStream stream(params_.dropout, step.sequence, step.head);
-        saved.dropout_word = stream.query_word(placement.query_position + step.query_tile * kSide + thread_index());
+        const Placement placement = sequence_of(params_, place.sequence).placement;
+        const DropoutStream stream(params_.dropout, place.sequence, place.head);
+        saved.dropout_word = stream.query_word(placement.query_position + place.query_tile * kSide + thread_index());
         shared_.key_words[thread_index()] =
             stream.key_word(placement.key_position + shared_.first_key + thread_index());
       }
@@ -222,24 +253,24 @@ class BiasBlock {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void finish_scores(Scores& scores, Step step) const {
-    const Sequence sequence = sequence_of(params_, step.sequence);
-    const Range queries{step.query_tile * kSide, (step.query_tile + 1) * kSide};
-    const Range keys{shared_.first_key, shared_.first_key + kSide};
-    const auto place = place_in_head(step.sequence, sequence, step.head, queries.begin + row_, keys.begin + column_);
-
+  __device__ __forceinline__ void finish_scores(Scores& scores, const Term& term) const {
     scale_and_cap(scores, arguments_.constants.scale, arguments_.constants.softcap, IgnoreSlope{});
-    if (!arguments_.staged) {
-      add_bias(scores, params_.bias, place);
-    } else if (params_.bias.dtype == DType::bfloat16) {
+    if (arguments_.staged && params_.bias.dtype == DType::bfloat16) {
       add_staged_bias<Bfloat16>(scores);
-    } else {
+    } else if (arguments_.staged) {
       add_staged_bias<Float16>(scores);
     }
-    if (params_.alibi_slopes.data != nullptr) add_alibi(scores, params_.alibi_slopes, place);
-    if (params_.mask.data != nullptr) hide_by_mask(scores, params_.mask, place);
-    const Visibility visibility(params_.band, sequence);
-    if (!visibility.keys_of_all(queries).covers(keys)) hide_by_position(scores, visibility, place);
+    const bool alibi = params_.alibi_slopes.data != nullptr;
+    const bool masked = params_.mask.data != nullptr;
+    if (arguments_.staged && term.whole && !alibi && !masked) return;
+
+    const Sequence sequence = sequence_of(params_, term.place.sequence);
+    const auto place = place_in_head(term.place.sequence, sequence, term.place.head,
+                                     term.place.query_tile * kSide + row_, shared_.first_key + column_);
+    if (!arguments_.staged) add_bias(scores, params_.bias, place);
+    if (alibi) add_alibi(scores, params_.alibi_slopes, place);
+    if (masked) hide_by_mask(scores, params_.mask, place);
+    if (!term.whole) hide_by_position(scores, Visibility(params_.band, sequence), place);
   }
 
   /// A left operand's words hold the same elements as a lane of a WarpTile.
@@ -265,7 +296,7 @@ class BiasBlock {
 
   /// The offset of the block's tile in the bias or its gradient.
   __device__ __forceinline__ int64_t own_offset(const ScoreTensor& tensor) const {
-    const Step first = shared_.first;
+    const Triple first = shared_.first;
     return tensor.offset(first.sequence, first.head, first.query_tile * kSide, shared_.first_key);
   }
 
@@ -291,8 +322,8 @@ class BiasBlock {
 
   /// Any type and any strides. The floats pass through the ring, so that a warp writes along a row.
   __device__ __forceinline__ void write_elements(const Scores& total) const {
-    const SharedTile<float, kSide, kSide> tile{shared_address(shared_.ring)};
-    static_assert(tile.kBytes <= sizeof(shared_.ring));
+    const SharedTile<float, kSide, kSide> tile{ring()};
+    static_assert(tile.kBytes <= kFewStages * kStageBytes);
     tile.store(total, row_, column_);
     __syncthreads();
     const ScoreTensor& gradient = arguments_.tensors.grad_bias;
@@ -328,29 +359,18 @@ class BiasBlock {
   Shared& shared_;
   const int row_;
   const int column_;
-  unsigned slices_used_ = 0;
-
-  // The loads run ahead of the products, into later steps too.
-  Step loading_{};
-  bool loading_values_ = false;
-  GlobalRows<T> left_{nullptr, 0, 0, 0};
-  GlobalRows<T> right_{nullptr, 0, 0, 0};
+  int slices_used_ = 0;
+  int loading_product_ = 0;  // two for each term
+  int loading_column_ = 0;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_constant__ Arguments arguments) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    int64_t rest = arguments.first_tile + blockIdx.x;
-    const auto take = [&rest](int count) {
-      const auto index = static_cast<int>(rest % count);
-      rest /= count;
-      return index;
-    };
-    shared.first_key = take(arguments.key_tiles) * kSide;
-    shared.first.query_tile = take(arguments.query_tiles.kept());
-    shared.first.head = take(arguments.heads.kept());
-    shared.first.sequence = static_cast<int>(rest);
+    const int64_t tile = arguments.first_tile + blockIdx.x;
+    shared.first = arguments.kept.at(tile / arguments.key_tiles);
+    shared.first_key = static_cast<int>(tile % arguments.key_tiles) * kSide;
   }
   const bool valid = block_checks_lengths(arguments.params);  // also a barrier
   BiasBlock<T>(arguments, shared).run(valid);
@@ -384,22 +404,27 @@ void write_bias_gradient(const Params& params, const BackwardTensors& tensors, c
   if (gradient.data == nullptr) return;
   if (gradient.key_stride == 0) return write_row_bias_gradient(params, tensors, delta, launch);
 
+  const auto sizes = [&](bool summed) {
+    const auto size = [summed](int64_t stride, int count) { return (stride == 0) == summed ? count : 1; };
+    return Triple{size(gradient.batch_stride, params.batch), size(gradient.head_stride, params.queries.heads),
+                  size(gradient.query_stride, ceil_div(params.queries.rows, kSide))};
+  };
+  const int stages = launch.machine.shared_memory_bytes >= shared_bytes(kManyStages) ? kManyStages : kFewStages;
   Arguments arguments{params,
                       tensors,
                       ScoreConstants(params),
                       delta,
-                      {params.batch, gradient.batch_stride == 0},
-                      {params.queries.heads, gradient.head_stride == 0},
-                      {ceil_div(params.queries.rows, kSide), gradient.query_stride == 0},
+                      sizes(false),
+                      sizes(true),
                       ceil_div(params.keys.rows, kSide),
+                      stages,
                       can_stage(params, gradient)};
-  const int64_t tiles =
-      int64_t{arguments.sequences.kept()} * arguments.heads.kept() * arguments.query_tiles.kept() * arguments.key_tiles;
+  const int64_t tiles = arguments.kept.volume() * arguments.key_tiles;
   constexpr int64_t kMostBlocks = int64_t{1} << 30;
   for (; arguments.first_tile < tiles; arguments.first_tile += kMostBlocks) {
     launch_kernel(kernel_for(params.dtype),
-                  {lesser(tiles - arguments.first_tile, kMostBlocks), kThreads, sizeof(Shared)}, arguments, launch,
-                  "computing the bias's gradient");
+                  {lesser(tiles - arguments.first_tile, kMostBlocks), kThreads, shared_bytes(stages)}, arguments,
+                  launch, "computing the bias's gradient");
   }
 }
 

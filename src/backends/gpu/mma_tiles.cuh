@@ -314,14 +314,9 @@ inline constexpr bool kInRegisters = false;
 template <class T, class Values>
 inline constexpr bool kInRegisters<RegisterOperand<T, Values>> = true;
 
-struct NoAction {
-  __device__ void operator()(int /*step*/, int /*steps*/) const {}
-};
-
-/// result += left times right, summed over kDepth terms of type T. Other work can be spread among its steps.
-template <class T, int kDepth, int kRows, int kColumns, class Left, class Right, class AfterStep = NoAction>
-__device__ __forceinline__ void multiply(WarpTile<kRows, kColumns>& result, const Left& left, const Right& right,
-                                         AfterStep after_step = {}) {
+/// result += left times right, summed over kDepth terms of type T.
+template <class T, int kDepth, int kRows, int kColumns, class Left, class Right>
+__device__ __forceinline__ void multiply(WarpTile<kRows, kColumns>& result, const Left& left, const Right& right) {
   constexpr int kSteps = kDepth / (2 * kPerChunk<T>);
   constexpr int kUnrolled = kInRegisters<Left> ? kSteps : lesser(kSteps, kIsFloat<T> ? 1 : 16);
 #pragma unroll kUnrolled
@@ -338,7 +333,6 @@ __device__ __forceinline__ void multiply(WarpTile<kRows, kColumns>& result, cons
         multiply_step<T>(result.blocks[m][2 * n], result.blocks[m][2 * n + 1], left_words[m], right_words);
       }
     }
-    after_step(static_cast<int>(step), kSteps);
   }
 }
 
