@@ -49,7 +49,9 @@ struct Arguments {
   Triple summed;
   int key_tiles;
   int stages;
-  bool staged;  // the bias's tile and its gradient pass through shared memory
+  bool staged;                // the bias's tile and its gradient pass through shared memory
+  int depths[2];              // of the two products
+  int64_t row_strides[2][2];  // of Term::factors
   int64_t first_tile = 0;
 };
 
@@ -124,7 +126,7 @@ class BiasBlock {
  private:
   /// Of the next few terms, lists those in which some query sees some key. Each lane of one warp looks at one.
   __device__ __forceinline__ void list_terms(int64_t first) const {
-    __syncthreads();
+    await_copies();
     if (thread_index() < kWarpSize) {
       const int lane = thread_index();
       Term term{};
@@ -165,46 +167,52 @@ class BiasBlock {
     return {ring() + (count & (arguments_.stages - 1)) * kStageBytes + factor * Slice::kBytes};
   }
 
-  /// The loads run ahead of the products, into later terms too.
+  /// The loads run ahead of the products, into later terms too. Past the last term they write zeros, since without a
+  /// branch their address arithmetic hides among the matrix instructions.
   __device__ __forceinline__ void fetch_slice(int count) {
-    if (loading_product_ < 2 * shared_.term_count) {
-      const Term& term = shared_.terms[loading_product_ / 2];
-      const bool second = loading_product_ % 2 != 0;
-      const int columns = (second ? params_.value_dim : params_.key_dim) - loading_column_;
-      const auto first = [&](int factor) {
-        return static_cast<T*>(term.factors[second ? 1 : 0][factor]) + loading_column_;
-      };
-      slice(count, 0).template load_async<kThreads>(GlobalRows<T>(
-          first(0), second ? arguments_.tensors.grad_out.row_stride : params_.q.row_stride, term.queries, columns));
-      slice(count, 1).template load_async<kThreads>(
-          GlobalRows<T>(first(1), second ? params_.v.row_stride : params_.k.row_stride, term.keys, columns));
-      loading_column_ = columns > kSliceDepth ? loading_column_ + kSliceDepth : 0;
-      if (loading_column_ == 0) ++loading_product_;
+    const Term& term = shared_.terms[lesser<int>(loading_product_ / 2, shared_.term_count - 1)];
+    const int second = loading_product_ % 2;
+    const int columns = arguments_.depths[second] - loading_column_;
+    const int present = loading_product_ < 2U * shared_.term_count ? columns : 0;
+#pragma unroll
+    for (int factor = 0; factor < 2; ++factor) {
+      slice(count, factor)
+          .template load_async<kThreads>(GlobalRows<T>(static_cast<T*>(term.factors[second][factor]) + loading_column_,
+                                                       arguments_.row_strides[second][factor],
+                                                       factor == 0 ? term.queries : term.keys, present));
     }
     commit_copies();
+    loading_column_ = columns > kSliceDepth ? loading_column_ + kSliceDepth : 0;
+    loading_product_ += columns > kSliceDepth ? 0 : 1;
   }
 
-  __device__ __forceinline__ Scores next_product(int depth) {
-    // The warps that share a scheduler fetch at opposite ends, so that one of them keeps the tensor core busy.
-    const bool fetch_late = column_ != 0 && arguments_.stages == kManyStages;
-    Scores product{};
-#pragma unroll 1
-    for (int done = 0; done < depth; done += kSliceDepth, ++slices_used_) {
-      if (arguments_.stages == kManyStages) {
-        await_copies<kManyStages - 2>();
-      } else {
-        await_copies<kFewStages - 2>();
-      }
-      if (!fetch_late) fetch_slice(slices_used_ + arguments_.stages - 1);
-      multiply<T, kSliceDepth>(product, rows_of<Factor::left>(slice(slices_used_, 0), row_),
-                               rows_of<Factor::right>(slice(slices_used_, 1), column_));
-      if (fetch_late) fetch_slice(slices_used_ + arguments_.stages - 1);
+  /// meanwhile() overlaps with the slice's matrix instructions.
+  template <class Meanwhile>
+  __device__ __forceinline__ void add_slice(Scores& product, Meanwhile meanwhile) {
+    if (arguments_.stages == kManyStages) {
+      await_copies<kManyStages - 2>();
+    } else {
+      await_copies<kFewStages - 2>();
     }
+    multiply<T, kSliceDepth>(product, rows_of<Factor::left>(slice(slices_used_, 0), row_),
+                             rows_of<Factor::right>(slice(slices_used_, 1), column_));
+    meanwhile();
+    fetch_slice(slices_used_++ + arguments_.stages - 1);
+  }
+
+  template <class Meanwhile>
+  __device__ __forceinline__ Scores next_product(int depth, Meanwhile meanwhile) {
+    Scores product{};
+    add_slice(product, meanwhile);
+#pragma unroll 1
+    for (int done = kSliceDepth; done < depth; done += kSliceDepth) add_slice(product, [] {});
     return product;
   }
 
   __device__ __forceinline__ void add_listed_terms(Scores& total) {
-    slices_used_ = loading_product_ = loading_column_ = 0;
+    slices_used_ = 0;
+    loading_product_ = 0;
+    loading_column_ = 0;
 #pragma unroll 1
     for (int count = 0; count < arguments_.stages - 1; ++count) fetch_slice(count);
 
@@ -213,12 +221,10 @@ class BiasBlock {
     for (int index = 0; index < shared_.term_count; ++index) {
       const Term& term = shared_.terms[index];
       const SavedRow saved = saved_row(term);
-      Scores probabilities = next_product(params_.key_dim);
+      Scores probabilities = next_product(params_.key_dim, [] {});
       publish(saved, term.place);
       finish_scores(probabilities, term);
-      rebuild_probabilities<true>(probabilities, rows, 1);
-
-      Scores gradients = next_product(params_.value_dim);
+      Scores gradients = next_product(params_.value_dim, [&] { rebuild_probabilities<true>(probabilities, rows, 1); });
       if (params_.dropout.seed != nullptr) {
         for_each_dropout_decision(
             gradients, constants.dropout, [&](int i) { return rows[Scores::row(i)].dropout_word; },
@@ -239,6 +245,7 @@ class BiasBlock {
     return {static_cast<const RowStatistics<float>*>(arguments_.tensors.statistics)[index], arguments_.delta[index], 0};
   }
 
+  /// The next slice's barrier makes this visible.
   __device__ __forceinline__ void publish(SavedRow saved, const Triple& place) const {
     if (thread_index() < kSide) {
       if (params_.dropout.seed != nullptr) {
@@ -250,7 +257,6 @@ class BiasBlock {
       }
       shared_.rows[thread_index()] = saved;
     }
-    __syncthreads();
   }
 
   __device__ __forceinline__ void finish_scores(Scores& scores, const Term& term) const {
@@ -360,7 +366,7 @@ class BiasBlock {
   const int row_;
   const int column_;
   int slices_used_ = 0;
-  int loading_product_ = 0;  // two for each term
+  unsigned loading_product_ = 0;  // two for each term
   int loading_column_ = 0;
 };
 
@@ -418,7 +424,9 @@ void write_bias_gradient(const Params& params, const BackwardTensors& tensors, c
                       sizes(true),
                       ceil_div(params.keys.rows, kSide),
                       stages,
-                      can_stage(params, gradient)};
+                      can_stage(params, gradient),
+                      {params.key_dim, params.value_dim},
+                      {{params.q.row_stride, params.k.row_stride}, {tensors.grad_out.row_stride, params.v.row_stride}}};
   const int64_t tiles = arguments.kept.volume() * arguments.key_tiles;
   constexpr int64_t kMostBlocks = int64_t{1} << 30;
   for (; arguments.first_tile < tiles; arguments.first_tile += kMostBlocks) {

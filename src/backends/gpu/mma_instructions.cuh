@@ -79,6 +79,14 @@ __device__ __forceinline__ void await_copies() {
   __syncthreads();
 }
 
+/// For a kernel that was launched early: waits for the one ahead of it, then lets the next one start early in turn.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8.
 template <bool kTranspose>
 __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t address) {

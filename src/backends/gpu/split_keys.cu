@@ -18,7 +18,7 @@ constexpr int kLargestDim = 256;
 constexpr int kRingBytes = 64 * 1024;
 constexpr int kResidentBlocks = 3;
 
-struct Share {
+struct alignas(8) Share {
   float max;
   float sum;  // of exp(score - max)
 };
@@ -37,6 +37,10 @@ __device__ __forceinline__ float relative_weight(float max, float largest) {
   return fast_exp2((max - largest) * kLog2E);
 }
 
+__device__ __forceinline__ void add_weighted(float4& sums, float weight, const float4& part) {
+  sums = {sums.x + weight * part.x, sums.y + weight * part.y, sums.z + weight * part.z, sums.w + weight * part.w};
+}
+
 template <class T, int kDim>
 class ShareBlock {
  public:
@@ -52,7 +56,7 @@ class ShareBlock {
   static constexpr int kStages = kRingBytes / (2 * KeyTile::kBytes);
 
  public:
-  struct Shared {
+  struct alignas(16) Shared {
     union {
       std::byte ring[kStages][2][KeyTile::kBytes];
       float sums[kWarps][kRows][kDim + 8];  // padded against bank conflicts
@@ -74,6 +78,7 @@ class ShareBlock {
   }
 
   __device__ __forceinline__ void run() {
+    await_previous_kernel();
     if (!lengths_valid(params_, index_)) return;
     const Sequence sequence = sequence_of(params_, index_);
     rows_ = lesser(sequence.queries.length * params_.group() - first_row_, kRows);
@@ -83,9 +88,9 @@ class ShareBlock {
     const Range queries{row_at(0).query, row_at(rows_ - 1).query + 1};
     const Range seen_by_all = visibility.keys_of_all(queries);
     const Range visible = visibility.keys_of_any(queries).tiles(kKeys);
-    const auto boundary = [&](int64_t split) {
-      return visible.begin + static_cast<int>(split * visible.size() / arguments_.splits);
-    };
+    const int even_share = visible.size() / arguments_.splits;
+    const int left_over = visible.size() - even_share * arguments_.splits;
+    const auto boundary = [&](int split) { return visible.begin + split * even_share + lesser(split, left_over); };
     const Range tiles{boundary(split_), boundary(split_ + 1)};
 
     const GlobalRows<T> keys(params_.k, index_, key_head_, 0, sequence.keys.length, params_.key_dim);
@@ -94,15 +99,16 @@ class ShareBlock {
       return KeyTile{shared_address(shared_.ring[tile % kStages][part])};
     };
     const auto fetch = [&](int tile) {
-      if (tile < tiles.end) {
-        ring(tile, 0).template load_async<kThreads>(keys.from(tile * kKeys));
-        ring(tile, 1).template load_async<kThreads>(values.from(tile * kKeys));
-      }
-      commit_copies();
+      if (tile >= tiles.end) return;
+      ring(tile, 0).template load_async<kThreads>(keys.from(tile * kKeys));
+      ring(tile, 1).template load_async<kThreads>(values.from(tile * kKeys));
     };
-    fetch_queries();
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) fetch(tiles.begin + stage);
+    for (int stage = 0; stage < kStages; ++stage) {
+      fetch(tiles.begin + stage);
+      if (stage == 0) fetch_queries();
+      commit_copies();
+    }
 
     const ScoreRow lane_rows[] = {row_at(lesser(Scores::row(0), rows_ - 1)), row_at(lesser(Scores::row(1), rows_ - 1))};
     const auto lane_row = [&](int i) { return lane_rows[i]; };
@@ -122,6 +128,7 @@ class ShareBlock {
                              columns_of<Factor::right>(ring(tile, 1), 0, warp_ * kWarpKeys));
       __syncthreads();
       fetch(tile + kStages);
+      commit_copies();
     }
     await_copies();
     write_share(softmax, out);
@@ -169,10 +176,12 @@ class ShareBlock {
       const ScoreRow place = row_at(row);
       const int64_t slot = params_.row_index(index_, place.head, place.query) * arguments_.splits + split_;
       if (lane_index() == 0) arguments_.shares[slot] = merged;
-      for (int column = lane_index(); column < params_.value_dim; column += kWarpSize) {
-        float sum = 0;
-        for (int warp = 0; warp < kWarps; ++warp) sum += weights[warp] * shared_.sums[warp][row][column];
-        arguments_.sums[slot * params_.value_dim + column] = sum;
+      for (int column = 4 * lane_index(); column < params_.value_dim; column += 4 * kWarpSize) {
+        float4 sums{};
+        for (int warp = 0; warp < kWarps; ++warp) {
+          add_weighted(sums, weights[warp], reinterpret_cast<const float4&>(shared_.sums[warp][row][column]));
+        }
+        *reinterpret_cast<float4*>(arguments_.sums + slot * params_.value_dim + column) = sums;
       }
     }
   }
@@ -194,49 +203,67 @@ __global__ void __launch_bounds__(ShareBlock<T, kDim>::kThreads, kResidentBlocks
   ShareBlock<T, kDim>(arguments, dynamic_shared<typename ShareBlock<T, kDim>::Shared>()).run();
 }
 
-constexpr int kMergeWarps = 8;
-constexpr int kMergeColumns = 32;  // of one row, for each warp: 8 lanes side by side, over 4 shares at once
+constexpr int kMergeWarps = 4;
+constexpr int kMergeColumns = 16;  // of one row, for each warp: 4 lanes side by side, over 8 shares at once
+
+/// Four columns of a row, over some of its shares.
+struct Merged {
+  Share share{-FLT_MAX, 0};
+  float4 sums{};
+
+  __device__ __forceinline__ void add(const Merged& other) {
+    const float max = fmaxf(share.max, other.share.max);
+    const float own_weight = relative_weight(share.max, max);
+    const float other_weight = relative_weight(other.share.max, max);
+    share = {max, own_weight * share.sum + other_weight * other.share.sum};
+    sums = {own_weight * sums.x, own_weight * sums.y, own_weight * sums.z, own_weight * sums.w};
+    add_weighted(sums, other_weight, other.sums);
+  }
+
+  __device__ __forceinline__ Merged of_lane_xor(int distance) const {
+    const auto fetch = [distance](float value) { return __shfl_xor_sync(kWholeWarp, value, distance); };
+    return {{fetch(share.max), fetch(share.sum)}, {fetch(sums.x), fetch(sums.y), fetch(sums.z), fetch(sums.w)}};
+  }
+};
 
 /// One warp merges some columns of one used row.
-__device__ void merge_shares(const Arguments& arguments, int sequence, int head, int query, int first_column) {
+__device__ __forceinline__ void merge_shares(const Arguments& arguments, int sequence, int head, int query,
+                                             int first_column) {
+  constexpr int kLanes = kMergeColumns / 4;
+  constexpr int kTeams = kWarpSize / kLanes;
+  constexpr int kInFlight = 8;
   const Params& params = arguments.params;
   const int64_t row = params.row_index(sequence, head, query);
+  const int column = first_column + lane_index() % kLanes * 4;
   const Share* shares = arguments.shares + row * arguments.splits;
-  const int column = first_column + lane_index() % 8 * 4;
+  const float* sums = arguments.sums + row * arguments.splits * params.value_dim + lesser(column, params.value_dim - 4);
+  const float sink = head_value(params.sinks, sequence, head, -kInfinity<float>);
+  await_previous_kernel();
 
-  Share merged{-FLT_MAX, 0};
-  for (int split = lane_index(); split < arguments.splits; split += kWarpSize) {
-    merged.max = fmaxf(merged.max, shares[split].max);
+  Merged merged;
+  for (int first = 0; first < arguments.splits; first += kTeams * kInFlight) {
+    Merged parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int split = first + i * kTeams + lane_index() / kLanes;
+      if (split < arguments.splits)
+        parts[i] = {shares[split], *reinterpret_cast<const float4*>(sums + split * params.value_dim)};
+    }
+#pragma unroll
+    for (const Merged& part : parts) merged.add(part);
   }
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    merged.max = fmaxf(merged.max, __shfl_xor_sync(kWholeWarp, merged.max, distance));
-  }
+#pragma unroll
+  for (int distance = kLanes; distance < kWarpSize; distance *= 2) merged.add(merged.of_lane_xor(distance));
+  if (lane_index() >= kLanes || column >= params.value_dim) return;
 
-  float sums[4] = {};
-  const float* first =
-      arguments.sums + row * arguments.splits * params.value_dim + lesser(column, params.value_dim - 4);
-#pragma unroll 8
-  for (int split = lane_index() / 8; split < arguments.splits; split += 4) {
-    const float4 part = *reinterpret_cast<const float4*>(first + split * params.value_dim);
-    const float weight = relative_weight(shares[split].max, merged.max);
-    merged.sum += weight * shares[split].sum;
-    sums[0] += weight * part.x;
-    sums[1] += weight * part.y;
-    sums[2] += weight * part.z;
-    sums[3] += weight * part.w;
-  }
-  for (int distance = 8; distance < kWarpSize; distance *= 2) {
-    merged.sum += __shfl_xor_sync(kWholeWarp, merged.sum, distance);
-    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  }
-
-  const FinishedRow<float> finished =
-      finish_row(merged.max, merged.sum, head_value(params.sinks, sequence, head, -kInfinity<float>));
-  if (lane_index() >= 8 || column >= params.value_dim) return;
-  const Rows& out = arguments.tensors.out;
-  for (int i = 0; i < 4; ++i) {
-    store_float(out.data, params.dtype, out.offset(sequence, head, query) + column + i, sums[i] * finished.normaliser);
-  }
+  const FinishedRow<float> finished = finish_row(merged.share.max, merged.share.sum, sink);
+  const auto rounded = [&](float low, float high) {
+    low *= finished.normaliser;
+    high *= finished.normaliser;
+    return params.dtype == DType::bfloat16 ? pack<Bfloat16>(low, high) : pack<Float16>(low, high);
+  };
+  *reinterpret_cast<uint2*>(arguments.tensors.out.at<std::uint16_t>(sequence, head, query) + column) = {
+      rounded(merged.sums.x, merged.sums.y), rounded(merged.sums.z, merged.sums.w)};
   if (column != 0) return;
   static_cast<float*>(arguments.tensors.lse)[row] = finished.lse;
   static_cast<RowStatistics<float>*>(arguments.tensors.statistics)[row] = finished.statistics;
@@ -246,6 +273,7 @@ __host__ __device__ int64_t merge_items(const Params& params) {
   return params.row_count() * ceil_div(params.value_dim, kMergeColumns);
 }
 
+/// It starts while the shares are being computed, when every earlier kernel has ended. So only they need a wait.
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize) merge_kernel(const __grid_constant__ Arguments arguments) {
   const Params& params = arguments.params;
   const WarpShare share{static_cast<int>(blockIdx.x) * kMergeWarps + warp_index(),
@@ -253,7 +281,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize) merge_kernel(const __g
   if (params.ragged()) {
     const bool valid = block_checks_lengths(params);
     fill_unused_results(params, arguments.tensors, valid, share);
-    if (!valid) return;
+    if (!valid) return await_previous_kernel();
   }
   const int pieces = ceil_div(params.value_dim, kMergeColumns);
   for (int64_t item = share.index; item < merge_items(params); item += share.count) {
@@ -265,6 +293,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize) merge_kernel(const __g
     merge_shares(arguments, sequence, unit % params.queries.heads, query,
                  static_cast<int>(item % pieces) * kMergeColumns);
   }
+  await_previous_kernel();  // or this kernel could end before that one
 }
 
 int row_blocks(const Params& params) {
@@ -302,8 +331,8 @@ void launch_shares(Arguments& arguments, const Launch& launch) {
   }
   using Block = ShareBlock<T, kDim>;
   launch_kernel(reinterpret_cast<const void*>(&share_kernel<T, kDim>),
-                {unsplit_blocks(params) * arguments.splits, Block::kThreads, sizeof(typename Block::Shared)}, arguments,
-                launch, "attending to split keys");
+                {unsplit_blocks(params) * arguments.splits, Block::kThreads, sizeof(typename Block::Shared), true},
+                arguments, launch, "attending to split keys");
 }
 
 }  // namespace
@@ -335,10 +364,9 @@ void split_keys_forward(const Params& params, const ForwardTensors& tensors, con
     launch_shares<Float16>(arguments, launch);
   }
   const int64_t blocks =
-      lesser<int64_t>(ceil_div<int64_t>(merge_items(params), kMergeWarps), 4 * launch.machine.multiprocessors);
-  merge_kernel<<<static_cast<unsigned>(blocks), kMergeWarps * kWarpSize, 0, static_cast<cudaStream_t>(launch.stream)>>>(
-      arguments);
-  check(cudaGetLastError(), "merging split keys");
+      lesser<int64_t>(ceil_div<int64_t>(merge_items(params), kMergeWarps), 8 * launch.machine.multiprocessors);
+  launch_kernel(reinterpret_cast<const void*>(&merge_kernel), {blocks, kMergeWarps * kWarpSize, 0, true}, arguments,
+                launch, "merging split keys");
 }
 
 }  // namespace clearhead::detail::gpu
