@@ -11,6 +11,7 @@ struct ScoreConstants {
   float scale;
   float softcap;
 
+  ScoreConstants() = default;
   explicit ScoreConstants(const Params& params)
       : dropout(params.dropout.rate),
         keep_scale(static_cast<float>(dropout.keep_scale)),

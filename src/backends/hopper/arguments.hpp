@@ -1,15 +1,15 @@
 // What the host hands to the attention kernels.
 #pragma once
 
+#include "backends/gpu/score_constants.hpp"
 #include "backends/gpu/work_list.hpp"
 #include "backends/hopper/column_values.hpp"
 #include "backends/hopper/steps.hpp"
 #include "backends/hopper/tensor_map.hpp"
-#include "core/dropout.hpp"
 
 namespace clearhead::detail::hopper {
 
-struct CommonArguments {
+struct CommonArguments : gpu::ScoreConstants {
   RowsMap q;
   RowsMap k;
   RowsMap v;
@@ -17,11 +17,10 @@ struct CommonArguments {
   Params params;
   gpu::WorkList work;
   MaskSummary mask;
-  DropoutRule dropout;
-  // Single-precision copies, which instructions can take straight from the kernel's arguments.
-  float scale;
-  float softcap;
-  float keep_scale;
+  /// A fragment's values times this are the scores. Leaving the factor out lets it merge into the exponential's.
+  float score_unit;
+  bool scales_early;  // a bias or an odd scale needs the scores themselves, so score_unit is 1
+  bool changes_scores;
   bool bias_mapped;
 };
 
@@ -38,6 +37,7 @@ struct QueryBlock {
   ColumnValues<float> offset;
   ColumnValues<float> delta;  // dot(grad_out, out) - grad_lse, divided by dropout's keep_scale
   ColumnValues<uint32_t> dropout_words;
+  float alibi_slope;   // in score units
   uint32_t huge_rows;  // one bit each
 };
 
@@ -52,12 +52,14 @@ struct PanelSums {
 
   CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{sequences} * heads * panels * rows * kPanelColumns; }
 
-  CLEARHEAD_HOST_DEVICE int64_t offset(int head, int panel, int row) const {
-    return ((int64_t{head} * panels + panel) * rows + row) * kPanelColumns;
+  /// Counts rows of 64 columns. The backend's limit on tokens times heads keeps that inside 32 bits.
+  CLEARHEAD_HOST_DEVICE uint32_t index(int sequence, int head, int panel, int row) const {
+    return (static_cast<uint32_t>(sequences == 1 ? head : sequence * heads + head) * panels + panel) * rows + row;
   }
 
+  CLEARHEAD_HOST_DEVICE float* at(uint32_t row_index) const { return data + int64_t{row_index} * kPanelColumns; }
   CLEARHEAD_HOST_DEVICE float* at(int sequence, int head, int panel, int row) const {
-    return data + offset(sequences == 1 ? head : sequence * heads + head, panel, row);
+    return at(index(sequence, head, panel, row));
   }
 
   /// Where a row keeps a group of eight columns. The order changes with the row, which spreads a warp's stores over
@@ -109,8 +111,9 @@ struct Tallies {
 
   CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{tiles.count} * heads * kWriters; }
 
-  CLEARHEAD_HOST_DEVICE int64_t offset(int tile, int head) const { return (int64_t{tile} * heads + head) * kWriters; }
-  CLEARHEAD_HOST_DEVICE int* at(int tile_number, int head) const { return data + offset(tile_number, head); }
+  CLEARHEAD_HOST_DEVICE int& at(int tile_number, int head, int writer) const {
+    return data[(static_cast<uint32_t>(tile_number) * heads + head) * kWriters + writer];
+  }
 };
 
 struct BackwardArguments : CommonArguments {
@@ -122,6 +125,7 @@ struct BackwardArguments : CommonArguments {
   QueryBlocks query_blocks;
   Tallies tallies;
   PanelSums grad_q_sums;
+  bool sums_zeroed;  // otherwise the first part is stored, and the others wait for it
   // With too few key tiles to fill the GPU, a key head's query heads are split among several items. Each then
   // writes to its own head of these sums.
   PanelSums grad_k_sums;

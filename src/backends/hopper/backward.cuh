@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/hopper/backward_load.cuh"
+#include "backends/hopper/backward_medium.cuh"
 #include "backends/hopper/backward_narrow.cuh"
 #include "backends/hopper/backward_wide.cuh"
 
@@ -14,7 +15,7 @@ struct Backward {
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
 
   static constexpr int kThreads = 128 * (Shared::kGroups + 1);
-  static constexpr int kComputeRegisters = kKeyDim == 128 ? 240 : kKeyDim == 64 ? 216 : 224;
+  static constexpr int kComputeRegisters = kKeyDim == 64 ? 216 : kKeyDim == 256 ? 232 : 240;
   static constexpr int kSupportRegisters = 504 - 2 * kComputeRegisters;
 
   const BackwardArguments& arguments;
@@ -49,8 +50,10 @@ struct Backward {
     } else {
       grow_registers<kComputeRegisters>();
       const int group = warp / 4 - 1;
-      if constexpr (Shared::kSplitsKeys) {
+      if constexpr (kKeyDim <= 128) {
         compute_narrow(shared, arguments, group);
+      } else if constexpr (Shared::kSplitsKeys) {
+        compute_medium(shared, arguments, group);
       } else if (group == 0) {
         WideBackward<Shared>(shared, arguments, 0).sum_grad_v();
       } else {

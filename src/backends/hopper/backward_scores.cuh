@@ -13,7 +13,7 @@ struct BackwardScores {
   using Scores = Fragment<Shared::kQueries>;
   using Packed = PackedFragment<Shared::kQueries>;
   static constexpr int kBlocks = QueryBlocks::kPerTile;
-  static constexpr bool kReadsOffsetsEarly = Shared::kSplitsKeys && (!Shared::kGeneral || Shared::kKeyDim == 64);
+  static constexpr bool kReadsOffsetsEarly = Shared::kKeyDim <= (Shared::kGeneral ? 64 : 128);
 
   Shared& shared;
   const BackwardArguments& arguments;
@@ -23,12 +23,16 @@ struct BackwardScores {
   struct Early {
     uint32_t flags;
     uint32_t huge_rows;  // of one block of queries, by lane
+    float slope;
+    int tile;
     Four<float> offsets[kBlocks];
   };
 
   __device__ __forceinline__ void read_flags(Early& early, uint32_t step) const {
     early.flags = shared.notes_of(step).step.flags;
     early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % kBlocks].huge_rows;
+    early.tile = shared.notes_of(step).step.tile;
+    if (Shared::kGeneral) early.slope = shared.notes_of(step).blocks[0].alibi_slope;
   }
 
   __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {
@@ -52,7 +56,7 @@ struct BackwardScores {
     const WorkItem& item = shared.items[n];
     const auto block = [&]() -> ScoreBlock<true, Shared::kQueries> {
       return {arguments, item, notes.step.head, item.tile * Shared::kKeys + first_key,
-              notes.step.tile * Shared::kQueries};
+              (Shared::kGeneral ? early.tile : notes.step.tile) * Shared::kQueries};
     };
     const bool capped = Shared::kGeneral && arguments.softcap != 0;
     if constexpr (Shared::kGeneral) {
@@ -65,11 +69,12 @@ struct BackwardScores {
                                             softcap_from_tanh(weights[2 * w + 1], 1.0F).slope);
         }
       }
-      if (scales_early(arguments))
-        block().template add_terms<T>(weights, shared.bias, first_key, shared.bias_ring, step);
+      if (arguments.changes_scores) {
+        block().template add_terms<T>(weights, early.slope, shared.bias, first_key, shared.bias_ring, step);
+      }
     }
 
-    const float unit = score_unit<Shared::kVariant>(arguments);
+    const float unit = arguments.score_unit;
     float factor = unit * kLog2E;
     if (__any_sync(kAllLanes, (early.flags & (Step::kCut | Step::kMasked)) != 0 || early.huge_rows != 0)) {
       if (__any_sync(kAllLanes, early.huge_rows != 0)) {
@@ -102,7 +107,8 @@ struct BackwardScores {
   }
 
   /// The gradient of the dot products, short of the factor scale * keep_scale.
-  __device__ __forceinline__ void differentiate(Packed& grad_scores, const Scores& weights, Scores& grad_weights,
+  template <class Weights>
+  __device__ __forceinline__ void differentiate(Packed& grad_scores, const Weights& weights, Scores& grad_weights,
                                                 uint32_t step) const {
     if (drops<Shared::kVariant>(arguments)) {
       combine(grad_scores, weights, grad_weights, step, [](float weight, float gradient, float delta) {
@@ -128,16 +134,24 @@ struct BackwardScores {
  private:
   using Notes = typename Shared::StepNotes;
 
-  template <class Rule>
-  __device__ __forceinline__ void combine(Packed& result, const Scores& weights, Scores& gradients, uint32_t step,
+  __device__ __forceinline__ static float2 pair_at(const Scores& weights, int i) {
+    return {weights[i], weights[i + 1]};
+  }
+  __device__ __forceinline__ static float2 pair_at(const Packed& weights, int i) {
+    return unpack_pair<T>(weights.words[i / 2]);
+  }
+
+  template <class Weights, class Rule>
+  __device__ __forceinline__ void combine(Packed& result, const Weights& weights, Scores& gradients, uint32_t step,
                                           Rule rule) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       const auto delta = own_values(shared.notes_of(step).blocks[b].delta);
 #pragma unroll
       for (int i = 8 * b; i < 8 * b + 8; i += 2) {
-        result.words[i / 2] = pack_pair<T>(rule(weights[i], gradients[i], for_element(delta, i)),
-                                           rule(weights[i + 1], gradients[i + 1], for_element(delta, i + 1)));
+        const float2 pair = pair_at(weights, i);
+        result.words[i / 2] = pack_pair<T>(rule(pair.x, gradients[i], for_element(delta, i)),
+                                           rule(pair.y, gradients[i + 1], for_element(delta, i + 1)));
       }
     }
   }

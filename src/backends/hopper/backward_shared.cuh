@@ -32,7 +32,7 @@ struct BackwardShared {
   // What fits in shared memory.
   static constexpr int kQueryStages = kKeyDim == 64 ? 4 : 2;
   static constexpr int kGradStages = kKeyDim == 256 ? 1 : kQueryStages;
-  static constexpr int kParcels = kKeyDim == 256 || (kKeyDim == 128 && kGeneral) ? 1 : 2;
+  static constexpr int kParcels = kKeyDim > 128 || (kKeyDim == 128 && kGeneral) ? 1 : 2;
 
   /// Arrives with the step's queries.
   struct StepNotes {
@@ -73,8 +73,10 @@ struct BackwardShared {
     }
   }
 
-  // An item is done with its values before its keys, and needs its keys first. So the two swap places each item.
-  __device__ __forceinline__ static uint32_t key_slot(uint32_t n) { return kSplitsKeys ? n % 2 : 0; }
+  // An item is done with its values before its keys, and needs its keys first. So, if alike, they swap each item.
+  __device__ __forceinline__ static uint32_t key_slot(uint32_t n) {
+    return kSplitsKeys && kKeyDim == kValueDim ? n % 2 : 0;
+  }
   __device__ __forceinline__ auto& k(uint32_t n) { return (&first_resident)[key_slot(n)]; }
   __device__ __forceinline__ auto& v(uint32_t n) { return *(&second_resident - key_slot(n)); }
   __device__ __forceinline__ Ring<1>& k_ring(uint32_t n) { return resident_rings[key_slot(n)]; }

@@ -1,4 +1,4 @@
-// The backward's computing warpgroups for head sizes above 128, where one gradient fills a warpgroup's registers.
+// The backward's computing warpgroups for the widest heads, where one gradient fills a warpgroup's registers.
 // The first rebuilds the probabilities and sums grad_v; the second takes them from it and sums grad_k.
 #pragma once
 

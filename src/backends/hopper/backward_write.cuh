@@ -2,9 +2,9 @@
 // Writer, a warp that walks the same steps, copies the parcel out. For each step come the query gradient's panels;
 // before those of an item's last step come grad_v and then grad_k.
 //
-// A query tile's gradient is a sum over key tiles. The lowest key tile stores its part, so the sums need no zeroing,
-// and the others wait for that before they add theirs. In deterministic mode each waits for all lower ones. Lower
-// tiles are claimed earlier, so every wait is for a block that is running.
+// A query tile's gradient is a sum over key tiles. The lowest key tile stores its part,
+// and the others wait for that before they add theirs; long rows are zeroed beforehand instead. In deterministic mode
+// each waits for all lower ones. Lower tiles are claimed earlier, so every wait is for a block that is running.
 #pragma once
 
 #include <cuda/atomic>
@@ -12,21 +12,6 @@
 #include "backends/hopper/backward_shared.cuh"
 #include "backends/hopper/tma.cuh"
 
-#ifndef X_FENCE
-#define X_FENCE 0
-#endif
-#ifndef X_RELAXED
-#define X_RELAXED 0
-#endif
-#ifndef X_NOPOLL
-#define X_NOPOLL 0
-#endif
-#ifndef X_POLL
-#define X_POLL 0
-#endif
-#ifndef X_NODQ
-#define X_NODQ 0
-#endif
 namespace clearhead::detail::hopper {
 
 template <class Shared>
@@ -74,7 +59,6 @@ class Sender {
   __device__ __forceinline__ void send(Fill fill) {
     auto& ring = shared_.parcel_rings[group_];
     fill(shared_.parcels[group_][ring.slot(sent_)]);
-    if (!X_FENCE) publish_shared_stores();
     ring.filled[ring.slot(sent_++)].warp_arrives();
   }
 
@@ -133,14 +117,14 @@ class Writer {
   /// An item's sequence, at head 0.
   struct QuerySide {
     int length;
-    float* sums;
-    int* tallies;
+    uint32_t first_sum;
+    int first_tile;
   };
 
   __device__ __forceinline__ QuerySide query_side(const WorkItem& item) const {
     const Extent& queries = item.sequence.queries;
-    return {queries.length, arguments_.grad_q_sums.at(item.index, 0, 0, queries.start),
-            arguments_.tallies.at(arguments_.tallies.tiles.first_of(item.index, queries.start), 0)};
+    return {queries.length, arguments_.grad_q_sums.index(item.index, 0, 0, queries.start),
+            arguments_.tallies.tiles.first_of(item.index, queries.start)};
   }
 
   template <class Copy>
@@ -148,7 +132,7 @@ class Writer {
     auto& ring = shared_.parcel_rings[group_];
     ring.wait(received_);
     if (elected()) {
-      if (X_FENCE) publish_shared_stores();
+      publish_shared_stores();  // those of the sender, whose time is dearer
       copy(shared_.parcels[group_][ring.slot(received_)]);
       ptx::cp_async_bulk_commit_group();
       await_stores_read();
@@ -191,7 +175,7 @@ class Writer {
   __device__ __forceinline__ void write_query_tile(const WorkItem& item, const QuerySide& side, const Step& step,
                                                    Range panels) {
     if (panels.empty()) return;
-    if (X_NODQ || agreed(step.is(Step::kStoredDirectly))) {
+    if (agreed(step.is(Step::kStoredDirectly))) {
       store_query_tile(item, step, panels);
     } else {
       add_query_tile(side, step, panels);
@@ -203,7 +187,7 @@ class Writer {
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       receive([&](const Parcel& parcel) {
         const int first = step.tile * Shared::kQueries;
-        if (X_NODQ || first >= item.sequence.queries.length) return;
+        if (first >= item.sequence.queries.length) return;
         store_tile(reinterpret_cast<const Panel&>(parcel.rounded),
                    {arguments_.grad_q, item.index, item.sequence.queries, step.head, first}, panel * kPanelColumns);
       });
@@ -213,22 +197,23 @@ class Writer {
   __device__ __forceinline__ void add_query_tile(const QuerySide& side, const Step& step, Range panels) {
     const bool ordered = arguments_.params.deterministic;
     const cuda::atomic_ref<int, cuda::thread_scope_device> tally(
-        side.tallies[arguments_.tallies.offset(step.tile, step.head) + (panels.begin == 0 ? 0 : 1)]);
-    if (!X_NOPOLL && step.rank > 0 && elected()) {
-      while (tally.load(X_POLL >= 2 ? cuda::memory_order_relaxed : cuda::memory_order_acquire) <
-             (ordered ? step.rank : 1)) {
+        arguments_.tallies.at(side.first_tile + step.tile, step.head, panels.begin == 0 ? 0 : 1));
+    const bool first_part = step.rank == 0 && !arguments_.sums_zeroed;
+    if (!arguments_.sums_zeroed && step.rank > 0 && elected()) {
+      while (tally.load(cuda::memory_order_acquire) < (ordered ? step.rank : 1)) {
       }
-      if (X_POLL % 2 == 0) ptx::fence_proxy_async(ptx::space_global);
+      ptx::fence_proxy_async(ptx::space_global);
     }
 
     const int first = step.tile * Shared::kQueries;
     const uint32_t bytes = lesser(side.length - first, Shared::kQueries) * kPanelRowBytes;
 #pragma unroll 1
     for (int panel = panels.begin; panel < panels.end; ++panel) {
-      float* sums = side.sums + arguments_.grad_q_sums.offset(step.head, panel, first);
       receive([&](const Parcel& parcel) {
+        const PanelSums& all = arguments_.grad_q_sums;
+        float* sums = all.at(side.first_sum + all.index(0, step.head, panel, first));
         const auto* part = reinterpret_cast<const float*>(parcel.panel);
-        if (step.rank == 0) {
+        if (first_part) {
           ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sums, part, bytes);
         } else {
           ptx::cp_reduce_async_bulk(ptx::space_global, ptx::space_shared, ptx::op_add, sums, part, bytes);
@@ -236,9 +221,9 @@ class Writer {
       });
     }
 
-    if ((step.rank == 0 || ordered) && elected()) {
+    if ((first_part || ordered) && elected()) {
       await_stores_done();
-      tally.store(step.rank + 1, X_RELAXED ? cuda::memory_order_relaxed : cuda::memory_order_release);
+      tally.store(step.rank + 1, cuda::memory_order_release);
     }
   }
 

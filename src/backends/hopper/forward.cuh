@@ -7,22 +7,20 @@
 #include "backends/hopper/tma.cuh"
 #include "backends/hopper/wgmma.cuh"
 
-#ifndef X_TURNS
-#define X_TURNS 0
-#endif
-
 namespace clearhead::detail::hopper {
 
-template <class T, int kKeyDim, int kValueDim, Variant kVariant>
+template <class T, int kKeyDim, int kValueDim, Variant kVariant, int kQueries>
 struct Forward {
   static constexpr bool kGeneral = kVariant == Variant::general;
-  static constexpr int kQueries = forward_tile({kKeyDim, kValueDim}, kVariant).queries;
-  static constexpr int kKeys = forward_tile({kKeyDim, kValueDim}, kVariant).keys;
+  static constexpr int kKeys = forward_tile_keys({kKeyDim, kValueDim}, kVariant);
   static constexpr int kGroups = kQueries / kGroupRows;
   static constexpr int kComputeWarps = 4 * kGroups;
   static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr int kComputeRegisters = kKeyDim == 64 ? 216 : 232;
-  static constexpr int kSupportRegisters = 504 - 2 * kComputeRegisters;
+  static constexpr int kComputeRegisters = kGroups == 3 ? 160 : kKeyDim == 64 ? 216 : 232;
+  static constexpr int kSupportRegisters = kGroups == 3 ? 32 : 504 - 2 * kComputeRegisters;
+
+  /// Three warpgroups cover each other's waits, and have no registers for a second set of weights.
+  static constexpr bool kOverlapsSoftmax = kGroups == 2;
 
   // What fits in shared memory. The general variant also holds a tile of the bias.
   static constexpr int kStages = kKeyDim == 64 ? 4 : 2;
@@ -165,8 +163,7 @@ struct Forward {
   /// before, even across items, and takes the softmax of the former while the latter runs.
   __device__ __forceinline__ void compute(int group, int warp) const {
     if (!shared.items.wait(0)) return;
-    const Turns<kGroups> turns(group);
-    const float unit = score_unit<kVariant>(arguments);
+    const float unit = arguments.score_unit;
 
     Fragment<kKeys> scores;
     PackedFragment<kKeys> weights;
@@ -174,22 +171,24 @@ struct Forward {
     Fragment<kValueDim> output;
     RunningSoftmax softmax;
     uint32_t query_words[2];
+    float slope;
     float shrink[2];
     float normaliser[2];
     uint32_t n = 0;      // the item of the newest step
     uint32_t steps = 0;  // the newest step
     uint32_t flags;      // its flags
+    bool last;           // whether it ends its item
 
     const auto start_scores = [&] {
       multiply<T>(scores, rows_of(shared.q[shared.q_ring.slot(n)], group * kGroupRows),
                   rows_of(shared.k[shared.k_ring.slot(steps)]));
     };
     const auto start_output = [&](uint32_t step, bool add) {
-      shared.v_ring.wait(step);
       multiply<T>(output, weights, columns_of(shared.v[shared.v_ring.slot(step)]), add);
     };
     const auto open_item = [&] {
       softmax.reset();
+      if (kGeneral) slope = alibi_slope(arguments.params, shared.items[n].index, shared.items[n].head, unit);
       if (drops<kVariant>(arguments)) draw_query_words(query_words, shared.items[n], group);
     };
     const auto await_keys = [&] {
@@ -198,27 +197,38 @@ struct Forward {
     };
     const auto take_softmax = [&](PackedFragment<kKeys>& result) {
       shared.k_ring.release(steps);
-      if (agreed(flags & Step::kLast)) shared.q_ring.release(n);
-      make_scores(scores, shared.items[n], flags, group, steps);
-      return softmax.update(scores, unit, arguments.needs_maxima, shrink, [&](int block, float(&values)[8]) {
-        if (drops<kVariant>(arguments)) drop(values, query_words, shared.notes_of(steps).dropout_words[block]);
+      if constexpr (kGeneral) {
+        if (arguments.changes_scores)
+          change_scores(scores, score_block(shared.items[n], group, steps), slope, group, steps);
+      }
+      last = false;
+      if (agreed(flags != 0)) {
+        last = agreed(flags & Step::kLast);
+        if (last) shared.q_ring.release(n);
+        if (agreed(flags & (Step::kCut | Step::kMasked))) {
+          score_block(shared.items[n], group, steps).hide(scores, kGeneral && (flags & Step::kMasked) != 0);
+        }
+      }
+      const auto update = [&](auto with_dropout) {
+        return softmax.update(scores, unit, arguments.needs_maxima, shrink, [&](int block, float(&values)[8]) {
+          if constexpr (with_dropout) drop(values, query_words, shared.notes_of(steps).dropout_words[block]);
 #pragma unroll
-        for (int w = 0; w < 4; ++w) result.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
-      });
+          for (int w = 0; w < 4; ++w) result.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
+        });
+      };
+      return drops<kVariant>(arguments) ? update(std::true_type{}) : update(std::false_type{});
     };
 
     shared.q_ring.wait(0);
     await_keys();
-    if (X_TURNS) turns.take();
     start_scores();
-    if (X_TURNS) turns.pass();
     open_item();
     await_products<0>(scores);
     take_softmax(weights);
 
     bool add = false;
     while (true) {
-      const bool new_item = agreed(flags & Step::kLast);
+      const bool new_item = last;
       if (new_item) {
         if (!shared.items.wait(n + 1)) break;
         shared.q_ring.wait(++n);
@@ -227,19 +237,25 @@ struct Forward {
       await_keys();
       pin(weights);
       pin(output);
-      if (X_TURNS) turns.take();
+      if constexpr (!kOverlapsSoftmax) shared.v_ring.wait(steps - 1);
       start_scores();
+      if constexpr (kOverlapsSoftmax) shared.v_ring.wait(steps - 1);
       start_output(steps - 1, add);
-      if (X_TURNS) turns.pass();
 
       if (new_item) {
         finish_rows(normaliser, softmax, shared.items[n - 1], group, unit);
         open_item();
       }
-      await_products<1>(scores);
-      const bool moved = take_softmax(next_weights);
-
-      await_products<0>(output, weights);
+      bool moved;
+      if constexpr (kOverlapsSoftmax) {
+        await_products<1>(scores);
+        moved = take_softmax(next_weights);
+        await_products<0>(output, weights);
+        copy_packed(weights, next_weights);
+      } else {
+        await_products<0>(scores, output, weights);
+        moved = take_softmax(weights);
+      }
       shared.v_ring.release(steps - 1);
       if (new_item) {
         store_output(output, normaliser, shared.items[n - 1], warp);
@@ -249,11 +265,11 @@ struct Forward {
         for (int i = 0; i < output.kSize; ++i) output[i] *= shrink[half(i)];
       }
       add = !new_item;
-      copy_packed(weights, next_weights);
     }
 
     pin(weights);
     pin(output);
+    shared.v_ring.wait(steps);
     start_output(steps, add);
     finish_rows(normaliser, softmax, shared.items[n], group, unit);
     await_products<0>(output);
@@ -261,18 +277,16 @@ struct Forward {
     if (elected()) await_stores_read();
   }
 
-  __device__ __forceinline__ void make_scores(Fragment<kKeys>& scores, const WorkItem& item, uint32_t flags, int group,
-                                              uint32_t step) const {
-    const auto block = [&]() -> ScoreBlock<false, kKeys> {
-      return {arguments, item, item.head, item.tile * kQueries + group * kGroupRows,
-              shared.notes_of(step).step.tile * kKeys};
-    };
-    if constexpr (kGeneral) {
-      if (arguments.softcap != 0) block().cap(scores);
-      if (scales_early(arguments))
-        block().template add_terms<T>(scores, shared.bias[group], 0, shared.bias_ring[group], step);
-    }
-    if (agreed(flags & (Step::kCut | Step::kMasked))) block().hide(scores, kGeneral && (flags & Step::kMasked) != 0);
+  __device__ __forceinline__ ScoreBlock<false, kKeys> score_block(const WorkItem& item, int group,
+                                                                  uint32_t step) const {
+    return {arguments, item, item.head, item.tile * kQueries + group * kGroupRows,
+            shared.notes_of(step).step.tile * kKeys};
+  }
+
+  __device__ __forceinline__ void change_scores(Fragment<kKeys>& scores, const ScoreBlock<false, kKeys>& block,
+                                                float slope, int group, uint32_t step) const {
+    if (arguments.softcap != 0) block.cap(scores);
+    block.template add_terms<T>(scores, slope, shared.bias[group], 0, shared.bias_ring[group], step);
   }
 
   __device__ __forceinline__ void draw_query_words(uint32_t (&words)[2], const WorkItem& item, int group) const {

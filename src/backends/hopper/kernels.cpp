@@ -7,9 +7,10 @@ namespace clearhead::detail::hopper {
 namespace {
 
 template <DType kType, int kKeyDim, int kValueDim>
-Kernel by_variant(Pass pass, Variant variant) {
-  const auto of = [pass]<Variant kVariant>() {
-    return pass == Pass::forward ? forward_kernel<kType, kKeyDim, kValueDim, kVariant>()
+Kernel by_variant(Pass pass, const Params& params) {
+  const Variant variant = variant_of(params);
+  const auto of = [&]<Variant kVariant>() {
+    return pass == Pass::forward ? forward_kernel<kType, kKeyDim, kValueDim, kVariant>(forward_tile(params).queries)
                                  : backward_kernel<kType, kKeyDim, kValueDim, kVariant>();
   };
   if (variant == Variant::plain) return of.template operator()<Variant::plain>();
@@ -18,25 +19,24 @@ Kernel by_variant(Pass pass, Variant variant) {
 }
 
 template <DType kType>
-Kernel by_heads(Pass pass, HeadClass heads, Variant variant) {
-  switch (heads.key_dim) {
+Kernel by_heads(Pass pass, const Params& params) {
+  switch (head_class_of(params.key_dim, params.value_dim).key_dim) {
     case 64:
-      return by_variant<kType, 64, 64>(pass, variant);
+      return by_variant<kType, 64, 64>(pass, params);
     case 128:
-      return by_variant<kType, 128, 128>(pass, variant);
+      return by_variant<kType, 128, 128>(pass, params);
     case 192:
-      return by_variant<kType, 192, 128>(pass, variant);
+      return by_variant<kType, 192, 128>(pass, params);
     default:
-      return by_variant<kType, 256, 256>(pass, variant);
+      return by_variant<kType, 256, 256>(pass, params);
   }
 }
 
 }  // namespace
 
 Kernel kernel_for(Pass pass, const Params& params) {
-  const HeadClass heads = head_class_of(params.key_dim, params.value_dim);
-  const Kernel kernel = params.dtype == DType::bfloat16 ? by_heads<DType::bfloat16>(pass, heads, variant_of(params))
-                                                        : by_heads<DType::float16>(pass, heads, variant_of(params));
+  const Kernel kernel = params.dtype == DType::bfloat16 ? by_heads<DType::bfloat16>(pass, params)
+                                                        : by_heads<DType::float16>(pass, params);
   thread_local std::set<std::pair<const void*, int>> ready;
   int device = 0;
   gpu::check(cudaGetDevice(&device), "reading the current device");

@@ -8,7 +8,7 @@ namespace clearhead::detail::hopper {
 
 // Each combination is compiled on its own, from instance.cu.
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
-Kernel forward_kernel();
+Kernel forward_kernel(int tile_queries);
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel backward_kernel();
 

@@ -1,7 +1,5 @@
 #include "backends/hopper/passes.hpp"
 
-#include <cstdlib>
-
 #include "backends/gpu/side_results.hpp"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
@@ -10,14 +8,9 @@
 namespace clearhead::detail::hopper {
 namespace {
 
-int knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : fallback;
-}
-
 /// Two items for each multiprocessor let a section's long and short tiles pair up, and what they share fits in L2.
 int section_items(const Machine& machine) {
-  return knob("X_SECTION", 2 * machine.multiprocessors);
+  return 2 * machine.multiprocessors;
 }
 
 HeadClass heads_of(const Params& params) {
@@ -36,19 +29,16 @@ void set_inputs(CommonArguments& arguments, const Params& params, TileShape shap
   arguments.bias_mapped = maps_bias && bias_has_map(params);
   if (arguments.bias_mapped) arguments.bias = make_bias_map(params, kGroupRows);
   arguments.params = params;
-  arguments.dropout = DropoutRule(params.dropout.rate);
-  arguments.scale = static_cast<float>(params.scale);
-  arguments.softcap = static_cast<float>(params.softcap);
-  arguments.keep_scale = static_cast<float>(arguments.dropout.keep_scale);
-}
-
-TileShape forward_shape(const Params& params) {
-  return forward_tile(heads_of(params), variant_of(params));
+  static_cast<gpu::ScoreConstants&>(arguments) = gpu::ScoreConstants(params);
+  const float factor = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
+  arguments.scales_early = params.bias.data != nullptr || !scale_keeps_order(factor);
+  arguments.score_unit = arguments.scales_early ? 1 : factor;
+  arguments.changes_scores = arguments.scales_early || arguments.softcap != 0 || params.alibi_slopes.data != nullptr;
 }
 
 void lay_out_forward(ForwardArguments& arguments, const Params& params, const Machine& machine,
                      WorkspaceCursor& workspace) {
-  const TileShape shape = forward_shape(params);
+  const TileShape shape = forward_tile(params);
   // Query heads that share their keys take no more of the cache than one does.
   const int sharing = lesser(params.group(), 64);
   arguments.work = {
@@ -78,7 +68,7 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
                         const Machine& machine, WorkspaceCursor& workspace) {
   const HeadClass heads = heads_of(params);
   const TileShape shape = backward_tile(heads);
-  const int splits = knob("X_SPLITS", head_splits_for(params, shape, machine));
+  const int splits = head_splits_for(params, shape, machine);
   arguments.head_splits = splits;
   arguments.heads_per_item = params.group() / splits;
   arguments.work = {.over_keys = true,
@@ -93,6 +83,9 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   arguments.tallies = {nullptr, TileNumbers<kGroupRows>::of(params, params.queries), params.queries.heads};
   arguments.tallies.data = workspace.take<int>(arguments.tallies.size());
   const bool one_key_tile = params.keys.rows <= shape.keys && stored_directly(params, {0, 1});
+  // Waiting for the first part costs something on every step, and zeroing only once for each row.
+  arguments.sums_zeroed =
+      !params.deterministic && !one_key_tile && typical_reach(params) >= (heads.key_dim > 128 ? 512 : 2048);
   arguments.grad_q_sums = place_sums(params, params.queries, heads.key_dim, one_key_tile ? 0 : 1, workspace);
   arguments.grad_k_sums = place_sums(params, params.keys, heads.key_dim, splits > 1 ? splits : 0, workspace);
   arguments.grad_v_sums = place_sums(params, params.keys, heads.value_dim, splits > 1 ? splits : 0, workspace);
@@ -119,7 +112,7 @@ size_t backward_workspace(const Params& params, const BackwardTensors& tensors, 
 void run_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
   if (params.row_count() == 0) return;
   const Kernel kernel = kernel_for(Pass::forward, params);
-  const TileShape shape = forward_shape(params);
+  const TileShape shape = forward_tile(params);
   ForwardArguments arguments{};
   WorkspaceCursor workspace(launch.workspace);
   lay_out_forward(arguments, params, launch.machine, workspace);
@@ -159,12 +152,12 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
   arguments.grad_v = map("v's gradient", params.keys, tensors.grad_v, params.value_dim);
 
   gpu::summarise_mask(params, shape, arguments.mask, launch);
-  if (knob("X_PARTS", 7) & 1) prepare_backward(arguments, tensors, delta, launch);
+  prepare_backward(arguments, tensors, delta, launch);
   // Even with no items one block runs, since the next kernel waits for the one before through it.
   const int64_t blocks =
       greater<int64_t>(lesser<int64_t>(arguments.work.most_items(params), launch.machine.multiprocessors), 1);
-  if (knob("X_PARTS", 7) & 2) start(kernel, blocks, arguments, launch, Start::early, "starting the hopper backward");
-  if (knob("X_PARTS", 7) & 4) round_sums(arguments, tensors, launch);
+  start(kernel, blocks, arguments, launch, Start::early, "starting the hopper backward");
+  round_sums(arguments, tensors, launch);
   gpu::write_sink_gradient(params, tensors, delta, launch);
   gpu::write_bias_gradient(params, tensors, delta, launch);
 }

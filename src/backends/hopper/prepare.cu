@@ -51,7 +51,9 @@ struct BackwardJob {
   Tallies tallies;
   float* plain_delta;
   float kept_share;
+  float score_unit;
   int listing_blocks;
+  PanelSums zeroed_sums;  // with no panels if the first addition stores
 };
 
 template <class T>
@@ -102,6 +104,12 @@ __device__ void write_query_block(const BackwardJob& job, int number, int head) 
   const int first = (number - job.blocks.numbers.first_of(index, sequence.queries.start)) * kBlockColumns;
   if (first < 0 || first >= sequence.queries.length) return;
 
+  for (int panel = 0; panel < job.zeroed_sums.panels; ++panel) {
+    auto* sums = reinterpret_cast<float4*>(job.zeroed_sums.at(index, head, panel, sequence.queries.start + first));
+    const int count = lesser(sequence.queries.length - first, kBlockColumns) * kPanelColumns / 4;
+    for (int i = lane_index(); i < count; i += 32) sums[i] = {};
+  }
+
   const int row = lane_index() / 8 * 4 + lane_index() % 4;
   const bool owns_row = lane_index() % 8 < 4;
   const bool used = owns_row && first + row < sequence.queries.length;
@@ -118,7 +126,10 @@ __device__ void write_query_block(const BackwardJob& job, int number, int head) 
   const bool huge = !empty && fabsf(statistics.max * kLog2E) > kHugeExponent;
   QueryBlock& block = *job.blocks.at(number, head);
   const uint32_t huge_rows = __reduce_or_sync(kAllLanes, huge ? 1U << row : 0);
-  if (lane_index() == 0) block.huge_rows = huge_rows;
+  if (lane_index() == 0) {
+    block.huge_rows = huge_rows;
+    block.alibi_slope = alibi_slope(params, index, head, job.score_unit);
+  }
   if (!owns_row) return;
   block.offset[row] = empty ? kInfinity<float> : ((huge ? 0 : statistics.max) + statistics.log_sum) * kLog2E;
   block.delta[row] = empty ? 0 : delta * job.kept_share;
@@ -165,7 +176,9 @@ void prepare_backward(const BackwardArguments& arguments, const BackwardTensors&
                         arguments.tallies,
                         plain_delta,
                         static_cast<float>(1 / arguments.dropout.keep_scale),
-                        listing_blocks(params, launch.machine)};
+                        arguments.score_unit,
+                        listing_blocks(params, launch.machine),
+                        arguments.sums_zeroed ? arguments.grad_q_sums : PanelSums{}};
   const auto kernel =
       params.dtype == DType::bfloat16 ? prepare_backward_kernel<__nv_bfloat16> : prepare_backward_kernel<__half>;
   const int64_t row_blocks = ceil_div<int64_t>(int64_t{job.blocks.numbers.count} * params.queries.heads, kWarps);

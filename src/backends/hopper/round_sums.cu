@@ -25,6 +25,7 @@ struct Job {
   Tallies tallies;
   TileShape shape;
   const gpu::WorkTable* table;
+  bool sums_zeroed;
 };
 
 /// A block takes 64 rows of one head of one gradient.
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) round_sums_kernel(const __grid_const
   int copies = gradient.copies;
   if (which == 0) {
     if (stored_directly(params, contributors(params.band, sequence, job.shape, tile))) return;
-    if (*job.tallies.at(tile_number, head) == 0) copies = 0;  // these queries see nothing
+    if (!job.sums_zeroed && job.tallies.at(tile_number, head, 0) == 0) copies = 0;  // these queries see nothing
   }
 
   const int row = extent.start + tile * kGroupRows + row_in_tile;
@@ -99,7 +100,8 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
         arguments.keep_scale}},
       arguments.tallies,
       backward_tile(head_class_of(params.key_dim, params.value_dim)),
-      arguments.work.table};
+      arguments.work.table,
+      arguments.sums_zeroed};
   const int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
   if (blocks == 0) return;
   const auto kernel = params.dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16> : round_sums_kernel<__half>;

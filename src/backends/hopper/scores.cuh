@@ -25,17 +25,8 @@ __device__ __forceinline__ bool drops(const CommonArguments& arguments) {
   return kVariant == Variant::dropout || (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
 }
 
-/// Whether the general variant has to scale the scores in its registers.
-__device__ __forceinline__ bool scales_early(const CommonArguments& arguments) {
-  return arguments.params.bias.data != nullptr || arguments.params.alibi_slopes.data != nullptr ||
-         !scale_keeps_order(arguments.softcap != 0 ? arguments.softcap : arguments.scale);
-}
-
-/// A fragment's values times this are the scores. Leaving the factor out lets it merge into the exponential's.
-template <Variant kVariant>
-__device__ __forceinline__ float score_unit(const CommonArguments& arguments) {
-  if constexpr (kVariant != Variant::general) return arguments.scale;
-  return scales_early(arguments) ? 1 : arguments.softcap != 0 ? arguments.softcap : arguments.scale;
+__device__ __forceinline__ float alibi_slope(const Params& params, int sequence, int head, float score_unit) {
+  return head_value(params.alibi_slopes, sequence, head, 0.0F) / score_unit;
 }
 
 /// One warpgroup's view of a step's scores.
@@ -56,11 +47,16 @@ struct ScoreBlock {
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = fast_tanh(scores[i] * factor);
   }
 
-  /// Where scales_early: ALiBi and the bias, which is entry `step` of the ring if TMA loads it.
+  /// Adds ALiBi and the bias, which is entry `step` of the ring if TMA loads it.
   template <class T, class Tile>
-  __device__ __forceinline__ void add_terms(Scores& scores, Tile& bias, int offset, Ring<1>& ring,
+  __device__ __forceinline__ void add_terms(Scores& scores, float slope, Tile& bias, int offset, Ring<1>& ring,
                                             uint32_t step) const {
-    scale_and_add_alibi(scores);
+    if (arguments.scales_early) {
+      const float unit = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) scores[i] = __fmul_rn(scores[i], unit);
+    }
+    if (arguments.params.alibi_slopes.data != nullptr) add_alibi(scores, slope);
     if constexpr (!std::is_same_v<Tile, Absent>) {
       if (arguments.bias_mapped) {
         ring.wait(step);
@@ -72,19 +68,12 @@ struct ScoreBlock {
     if (arguments.params.bias.data != nullptr) add_bias_from_memory(scores);
   }
 
-  __device__ __forceinline__ void scale_and_add_alibi(Scores& scores) const {
-    const float unit = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
-    if (arguments.params.alibi_slopes.data == nullptr) {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) scores[i] = __fmul_rn(scores[i], unit);
-      return;
-    }
-    const float slope = head_value(arguments.params.alibi_slopes, item.index, head, 0.0F);
+  __device__ __forceinline__ void add_alibi(Scores& scores, float slope) const {
     const int shift = kTransposed ? -item.sequence.shift() : item.sequence.shift();
     const auto corner = static_cast<float>(row(0) + shift - left - first_column());
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
-      scores[i] = fmaf(scores[i], unit, alibi(slope, corner + static_cast<float>(8 * half(i) - column(i))));
+      scores[i] += alibi(slope, corner + static_cast<float>(8 * half(i) - column(i)));
     }
   }
 
@@ -204,6 +193,7 @@ struct ScoreBlock {
       for (int i = 2 * h; i < Scores::kSize; i += 4, entry += 8 * stride) {
         scores[i] += convert(column(i) < columns ? __ldg(entry) : Element{});
         scores[i + 1] += convert(column(i + 1) < columns ? __ldg(entry + stride) : Element{});
+        if (i / 4 % 4 == 3) __syncwarp();  // limits the loads in flight to what the registers hold
       }
     }
   }

@@ -32,7 +32,7 @@ enum class Variant : std::uint8_t { plain, dropout, general };
 
 /// The other variants take the row maximum before scaling, which needs a scale safely above zero.
 CLEARHEAD_HOST_DEVICE constexpr bool scale_keeps_order(float scale) {
-  return scale > 1e-30F;
+  return scale > 1e-15F;
 }
 
 inline Variant variant_of(const Params& params) {
@@ -45,13 +45,36 @@ inline Variant variant_of(const Params& params) {
 
 using gpu::TileShape;
 
-constexpr TileShape forward_tile(HeadClass heads, Variant variant) {
-  if (heads.key_dim == 192 && variant == Variant::general) return {128, 64};
-  return {128, heads.key_dim == 256 ? 64 : 128};
+constexpr int forward_tile_keys(HeadClass heads, Variant variant) {
+  return heads.key_dim == 256 || (heads.key_dim == 192 && variant == Variant::general) ? 64 : 128;
+}
+
+inline constexpr int kForwardQueries = 2 * kGroupRows;
+inline constexpr int kTallForwardQueries = 3 * kGroupRows;
+
+/// Small heads are bound by their exponentials, which a third warpgroup keeps busier.
+constexpr bool has_tall_forward(HeadClass heads, Variant variant) {
+  return heads.key_dim == 64 && variant == Variant::plain;
+}
+
+/// About how many keys a query sees, as far as the host can tell without the lengths.
+inline int typical_reach(const Params& params) {
+  const int length = lesser(params.queries.rows, params.keys.rows) / (params.packed ? greater(params.batch, 1) : 1);
+  const int span = params.band.chunk != 0 ? lesser(params.band.chunk, length) : length;
+  return lesser(params.band.left, span / 2) + lesser(params.band.right, span / 2);
+}
+
+/// Tall tiles waste more at edges, so they serve rows that see many keys. Determinism rules them out, since the choice
+/// depends on the batch.
+inline TileShape forward_tile(const Params& params) {
+  const HeadClass heads = head_class_of(params.key_dim, params.value_dim);
+  const Variant variant = variant_of(params);
+  const bool tall = has_tall_forward(heads, variant) && !params.deterministic && typical_reach(params) >= 2048;
+  return {tall ? kTallForwardQueries : kForwardQueries, forward_tile_keys(heads, variant)};
 }
 
 constexpr TileShape backward_tile(HeadClass heads) {
-  return {64, heads.key_dim <= 128 ? 128 : 64};
+  return {64, heads.key_dim <= 192 ? 128 : 64};
 }
 
 /// Wider heads leave the backward no room for a tile of the bias.

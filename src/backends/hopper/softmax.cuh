@@ -34,18 +34,16 @@ class RunningSoftmax {
   template <int kColumns, class Keep>
   __device__ __forceinline__ bool update(Fragment<kColumns>& scores, float unit, bool exact, float (&shrink)[2],
                                          Keep keep) {
-    bool moves = unsettled_ || exact;
+    bool moves = unsettled_;
     float sums[2];
     while (true) {
-      if (moves) move_reference(scores, unit, shrink);
-      const float factor = unsettled_ ? kLog2E : unit * kLog2E;
-      const float offset[2] = {unsettled_ ? 0 : reference_[0] * factor, unsettled_ ? 0 : reference_[1] * factor};
+      if (moves) move_reference(scores, unit, exact, shrink);
 #pragma unroll
       for (int block = 0; block < kColumns / kBlockColumns; ++block) {
         float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          values[i] = exp2f(fmaf(scores[8 * block + i], factor, -offset[half(i)]));
+          values[i] = exp2f(fmaf(scores[8 * block + i], factor_, -offset_[half(i)]));
           sums[half(i)] = block == 0 && own_column(i) == 0 ? values[i] : sums[half(i)] + values[i];
         }
         keep(block, values);
@@ -76,7 +74,8 @@ class RunningSoftmax {
 
   /// Where the maxima are huge, or a row has seen nothing yet, this also subtracts them from the scores.
   template <int kColumns>
-  __device__ __forceinline__ void move_reference(Fragment<kColumns>& scores, float unit, float (&shrink)[2]) {
+  __device__ __forceinline__ void move_reference(Fragment<kColumns>& scores, float unit, bool exact,
+                                                 float (&shrink)[2]) {
     float maxima[4] = {reference_[0], scores[1], reference_[1], scores[3]};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
@@ -89,17 +88,24 @@ class RunningSoftmax {
       shrink[h] = exp2f((previous - base[h]) * kLog2E);
       sum_[h] *= shrink[h];
     }
-    unsettled_ =
-        __any_sync(kAllLanes, fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * unit * kLog2E > kHugeExponent);
-    if (unsettled_) {
+    factor_ = unit * kLog2E;
+    offset_[0] = reference_[0] * factor_;
+    offset_[1] = reference_[1] * factor_;
+    const bool huge = __any_sync(kAllLanes, fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) > kHugeExponent);
+    unsettled_ = huge || exact;
+    if (huge) {
+      factor_ = kLog2E;
+      offset_[0] = offset_[1] = 0;
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] = __fmul_rn(scores[i], unit) - base[half(i)];
     }
   }
 
-  float reference_[2];  // in the fragments' units; see score_unit
+  float reference_[2];  // in the fragments' units; see CommonArguments::score_unit
   float sum_[2];        // over this thread's columns
-  bool unsettled_;      // the next step has to find the maxima
+  float factor_;        // an exponential is exp2(value * factor_ - offset_)
+  float offset_[2];
+  bool unsettled_;  // the next step has to find the maxima
 };
 
 }  // namespace clearhead::detail::hopper

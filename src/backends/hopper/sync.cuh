@@ -95,21 +95,6 @@ __device__ __forceinline__ void publish_shared_stores() {
   ptx::fence_proxy_async(ptx::space_shared);
 }
 
-/// Makes warpgroups take turns at the tensor cores, so that one's softmax runs beside another's products.
-template <int kGroups>
-struct Turns {
-  int group;
-
-  __device__ __forceinline__ explicit Turns(int own_group) : group(own_group) {
-    if (group == kGroups - 1) pass();
-  }
-
-  __device__ __forceinline__ void take() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-  __device__ __forceinline__ void pass() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(group == kGroups - 1 ? 1 : 2 + group) : "memory");
-  }
-};
-
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
