@@ -70,7 +70,8 @@ def test_a_graph_replays_with_a_new_boolean_mask(gpu_target):
 
 def test_each_replay_draws_a_new_dropout_mask(gpu_target):
     attend = functools.partial(uniform_attention, backend=gpu_target.backend)
-    replay = capture(functools.partial(masks_of_step, attend, mask_probe("cuda")))
+    v = mask_probe("cuda")  # a graph does not keep its inputs alive
+    replay = capture(functools.partial(masks_of_step, attend, v))
     assert_fresh_and_consistent([replay() for _ in range(3)])
 
 
