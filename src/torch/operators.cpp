@@ -257,8 +257,9 @@ template <void (*Operator)(StableIValue*)>
 void boxed(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   try {
     Operator(stack);
-  } catch (const std::invalid_argument&) {
-    throw;
+  } catch (const std::invalid_argument& refusal) {
+    if (std::string_view(refusal.what()).starts_with(kRefusalPrefix)) throw;
+    refuse(refusal.what());
   } catch (const std::exception& failure) {
     const std::string_view message = failure.what();
     if (!message.starts_with(kRefusalPrefix)) throw;
