@@ -20,7 +20,6 @@ class ForwardBlock {
   static constexpr bool kDropout = Config::kKey.variant == Variant::dropout;
   static constexpr int kQueries = Config::kShape.queries;
   static constexpr int kKeys = Config::kShape.keys;
-
   static constexpr int kThreads = Config::kShape.threads();
   static constexpr int kWarpQueries = Config::kShape.warp_queries;
   static constexpr int kValueParts = Config::kShape.value_parts;
@@ -121,7 +120,6 @@ class ForwardBlock {
     const Range queries{first_query() + warp_row(), first_query() + warp_row() + kWarpQueries};
     if (queries.begin < sequence.queries.length) {
       const Visibility visibility(params_.band, sequence);
-
       plan.tiles = visibility.keys_of_any(queries).tiles(kKeys);
       plan.whole_tiles = tiles_inside(visibility.keys_of_all(queries), kKeys);
     }
@@ -222,7 +220,6 @@ class ForwardBlock {
   const unsigned warp_;
   OnlineSoftmax<kWarpQueries, kGeneral> softmax_;
   Output out_{};
-
   uint32_t query_words_[Scores::kLaneRows] = {};
 };
 

@@ -67,6 +67,27 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
   }
 }
 
+/// How the L2 cache should treat what stream_async reads.
+__device__ __forceinline__ uint64_t cache_policy(bool evict_first) {
+  uint64_t policy = 0;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+/// Like copy_async<16>, for a long run of memory that is read once.
+__device__ __forceinline__ void stream_async(uint32_t destination, const void* source, bool present, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, absent, %3; }"
+      :
+      : "r"(destination), "l"(source), "r"(static_cast<uint32_t>(present)), "l"(policy)
+      : "memory");
+}
+
 /// Closes a group of copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

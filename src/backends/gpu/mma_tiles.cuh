@@ -111,6 +111,18 @@ struct SharedTile {
     });
   }
 
+  /// The same through stream_async, unless the rows are too short for its prefetch.
+  template <int kThreads>
+  __device__ __forceinline__ void stream_in(const GlobalRows<T>& source, uint64_t policy) const {
+    if constexpr (kRowBytes < 256) {
+      load_async<kThreads>(source);
+    } else {
+      for_own_chunks<kThreads>(source, [policy](uint32_t shared, const T* global, bool present) {
+        stream_async(shared, global, present, policy);
+      });
+    }
+  }
+
   template <int kThreads>
   __device__ __forceinline__ void write_to(const GlobalRows<T>& destination) const {
     for_own_chunks<kThreads>(destination, [](uint32_t shared, T* global, bool present) {

@@ -17,6 +17,7 @@ constexpr int kWarpKeys = 16;
 constexpr int kLargestDim = 256;
 constexpr int kRingBytes = 64 * 1024;
 constexpr int kResidentBlocks = 3;
+constexpr int64_t kFarPastL2Bytes = 192 << 20;
 
 struct alignas(8) Share {
   float max;
@@ -29,6 +30,7 @@ struct Arguments {
   ScoreConstants constants;
   int row_blocks;
   int splits;
+  bool evict_first;
   Share* shares;  // [row_index][split]
   float* sums;    // [row_index][split][value_dim], of exp(score - max) * value
 };
@@ -98,10 +100,11 @@ class ShareBlock {
     const auto ring = [&](unsigned tile, int part) {
       return KeyTile{shared_address(shared_.ring[tile % kStages][part])};
     };
+    const uint64_t policy = cache_policy(arguments_.evict_first);
     const auto fetch = [&](int tile) {
       if (tile >= tiles.end) return;
-      ring(tile, 0).template load_async<kThreads>(keys.from(tile * kKeys));
-      ring(tile, 1).template load_async<kThreads>(values.from(tile * kKeys));
+      ring(tile, 0).template stream_in<kThreads>(keys.from(tile * kKeys), policy);
+      ring(tile, 1).template stream_in<kThreads>(values.from(tile * kKeys), policy);
     };
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
@@ -306,7 +309,7 @@ int64_t unsplit_blocks(const Params& params) {
 
 /// Either one wave of blocks, or enough waves that an uneven last one matters little.
 int split_count(const Params& params, const Machine& machine) {
-  constexpr int kWaves = 4;
+  constexpr int kWaves = 5;
   const int64_t wave = int64_t{machine.multiprocessors} * kResidentBlocks;
   const int64_t blocks = unsplit_blocks(params);
   const bool one_wave = blocks * kWaves <= wave;
@@ -320,7 +323,11 @@ Arguments lay_out(const Params& params, const ForwardTensors& tensors, const Mac
   const int splits = split_count(params, machine);
   auto* shares = workspace.take<Share>(params.row_count() * splits);
   auto* sums = workspace.take<float>(params.row_count() * splits * params.value_dim);
-  return {params, tensors, ScoreConstants(params), row_blocks(params), splits, shares, sums};
+  // Keys that no other block reads, and that far outgrow the L2 cache, would only push out what else is there.
+  const int64_t cache_rows = int64_t{params.batch} * params.keys.heads * params.keys.rows;
+  const bool evict_first =
+      row_blocks(params) == 1 && cache_rows * (params.key_dim + params.value_dim) * 2 > kFarPastL2Bytes;
+  return {params, tensors, ScoreConstants(params), row_blocks(params), splits, evict_first, shares, sums};
 }
 
 template <class T, int kDim = 64>
