@@ -19,8 +19,11 @@ struct CommonArguments : gpu::ScoreConstants {
   MaskSummary mask;
   /// A fragment's values times this are the scores. Leaving the factor out lets it merge into the exponential's.
   float score_unit;
+  float scale_over_cap;
   bool scales_early;  // a bias or an odd scale needs the scores themselves, so score_unit is 1
   bool changes_scores;
+  bool only_alibi;
+  bool only_caps;  // then whole tiles take their tanh and their exponentials in one pass
   bool bias_mapped;
 };
 

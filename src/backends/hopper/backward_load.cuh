@@ -46,6 +46,7 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
       Barrier& landed = shared.q_ring.acquire(steps);
       if (elected()) {
         shared.notes_of(steps).step = step;
+        shared.notes_of(steps).flags = {step.flags, step.flags, step.flags, step.flags};
         landed.arrive_expecting(kStageBytes);
         copy_tile(shared.q_of(steps), q_start.moved(first_query, step.head), landed);
         if (Shared::kSplitsKeys) copy_tile(shared.grad_out_of(steps), grad_start.moved(first_query, step.head), landed);

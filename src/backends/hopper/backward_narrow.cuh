@@ -65,6 +65,7 @@ __device__ __forceinline__ void compute_narrow(Shared& shared, const BackwardArg
     bool stored_directly;
     for (bool add = false;; add = true, ++step) {
       Fragment<Shared::kQueries> grad_weights;
+      const auto deltas = scores.read_deltas(step);
       if constexpr (kHoldsKeys) {
         multiply<T>(grad_weights, held_v, rows_of(shared.grad_out_of(step)));
       } else {
@@ -79,7 +80,7 @@ __device__ __forceinline__ void compute_narrow(Shared& shared, const BackwardArg
 
       await_products<1>(grad_weights);
       if (!kHoldsKeys && last) shared.v_ring(n).release(n);
-      scores.differentiate(grad_scores, weights, grad_weights, step);
+      scores.differentiate(grad_scores, weights, grad_weights, step, deltas);
       scores.share(grad_scores, step);
       multiply<T>(grad_k, grad_scores, columns_of(shared.q_of(step)), add);
       scores.announce(step);

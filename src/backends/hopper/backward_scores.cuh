@@ -13,7 +13,7 @@ struct BackwardScores {
   using Scores = Fragment<Shared::kQueries>;
   using Packed = PackedFragment<Shared::kQueries>;
   static constexpr int kBlocks = QueryBlocks::kPerTile;
-  static constexpr bool kReadsOffsetsEarly = Shared::kKeyDim <= (Shared::kGeneral ? 64 : 128);
+  static constexpr bool kReadsOffsetsEarly = Shared::kKeyDim <= 128;
 
   Shared& shared;
   const BackwardArguments& arguments;
@@ -29,15 +29,15 @@ struct BackwardScores {
   };
 
   __device__ __forceinline__ void read_flags(Early& early, uint32_t step) const {
-    early.flags = shared.notes_of(step).step.flags;
-    early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % kBlocks].huge_rows;
+    early.flags = shared.notes_of(step).flags.values[threadIdx.x % 4];
+    early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % 4].huge_rows;
     early.tile = shared.notes_of(step).step.tile;
     if (Shared::kGeneral) early.slope = shared.notes_of(step).blocks[0].alibi_slope;
   }
 
   __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) early.offsets[b] = own_values(shared.notes_of(step).blocks[b].offset);
+    for (int b = 0; b < kBlocks; ++b) early.offsets[b] = shared.notes_of(step).blocks[b].offset.fours[threadIdx.x % 4];
   }
 
   __device__ __forceinline__ void draw_key_words(uint32_t (&words)[2], const WorkItem& item) const {
@@ -58,25 +58,34 @@ struct BackwardScores {
       return {arguments, item, notes.step.head, item.tile * Shared::kKeys + first_key,
               (Shared::kGeneral ? early.tile : notes.step.tile) * Shared::kQueries};
     };
-    const bool capped = Shared::kGeneral && arguments.softcap != 0;
+    const float unit = arguments.score_unit;
+    float factor = unit * kLog2E;
+    const bool irregular =
+        __any_sync(kAllLanes, (early.flags & (Step::kCut | Step::kMasked)) != 0 || early.huge_rows != 0);
+    const bool has_cap = Shared::kGeneral && arguments.softcap != 0;
     if constexpr (Shared::kGeneral) {
-      if (capped) {
-        block().cap(weights);
-        // There are no registers for the slopes but those that `kept` is about to take.
-#pragma unroll
-        for (int w = 0; w < Packed::kSize; ++w) {
-          kept.words[w] = pack_pair<__half>(softcap_from_tanh(weights[2 * w], 1.0F).slope,
-                                            softcap_from_tanh(weights[2 * w + 1], 1.0F).slope);
-        }
+      if (arguments.only_caps && !irregular) {
+        if constexpr (!kReadsOffsetsEarly) read_offsets(early, step);
+        rebuild_capped(weights, kept, early, factor);
+        return;
       }
-      if (arguments.changes_scores) {
+      if (arguments.only_alibi) {
+        block().add_alibi(weights, early.slope);
+      } else if (arguments.changes_scores) {
+        if (has_cap) {
+          block().cap(weights);
+          // There are no registers for the slopes but those that `kept` is about to take.
+#pragma unroll
+          for (int w = 0; w < Packed::kSize; ++w) {
+            kept.words[w] = pack_pair<__half>(slope_of(weights[2 * w]), slope_of(weights[2 * w + 1]));
+          }
+        }
         block().template add_terms<T>(weights, early.slope, shared.bias, first_key, shared.bias_ring, step);
+        if constexpr (kReadsOffsetsEarly) read_offsets(early, step);  // so that their registers were free meanwhile
       }
     }
 
-    const float unit = arguments.score_unit;
-    float factor = unit * kLog2E;
-    if (__any_sync(kAllLanes, (early.flags & (Step::kCut | Step::kMasked)) != 0 || early.huge_rows != 0)) {
+    if (irregular) {
       if (__any_sync(kAllLanes, early.huge_rows != 0)) {
         subtract_maxima(weights, notes, item, unit);
         factor = kLog2E;
@@ -91,7 +100,7 @@ struct BackwardScores {
     }
     if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, notes, key_words);
 
-    if (capped) {
+    if (has_cap) {
 #pragma unroll
       for (int w = 0; w < Packed::kSize; ++w) {
         const float2 slopes = unpack_pair<__half>(kept.words[w]);
@@ -106,16 +115,30 @@ struct BackwardScores {
     pin(kept);
   }
 
+  /// As many of a step's deltas as there are registers for ahead of time.
+  struct EarlyDeltas {
+    static constexpr int kCount = Shared::kKeyDim <= 128 ? 2 : 0;
+    Four<float> fours[greater(kCount, 1)];
+  };
+
+  __device__ __forceinline__ EarlyDeltas read_deltas(uint32_t step) const {
+    EarlyDeltas deltas;
+#pragma unroll
+    for (int b = 0; b < EarlyDeltas::kCount; ++b)
+      deltas.fours[b] = shared.notes_of(step).blocks[b].delta.fours[threadIdx.x % 4];
+    return deltas;
+  }
+
   /// The gradient of the dot products, short of the factor scale * keep_scale.
   template <class Weights>
   __device__ __forceinline__ void differentiate(Packed& grad_scores, const Weights& weights, Scores& grad_weights,
-                                                uint32_t step) const {
+                                                uint32_t step, const EarlyDeltas& deltas = {}) const {
     if (drops<Shared::kVariant>(arguments)) {
-      combine(grad_scores, weights, grad_weights, step, [](float weight, float gradient, float delta) {
+      combine(grad_scores, weights, grad_weights, step, deltas, [](float weight, float gradient, float delta) {
         return fmaf(__saturatef(weight), gradient, -fabsf(weight) * delta);
       });
     } else {
-      combine(grad_scores, weights, grad_weights, step,
+      combine(grad_scores, weights, grad_weights, step, deltas,
               [](float weight, float gradient, float delta) { return weight * (gradient - delta); });
     }
     pin(grad_scores);
@@ -123,7 +146,7 @@ struct BackwardScores {
 
   /// Makes a step's score gradients available to the products for the query gradient.
   __device__ __forceinline__ void share(const Packed& grad_scores, uint32_t step) const {
-    store_packed(shared.grad_scores_of(step), first_key + warp_first_row(), grad_scores);
+    store_packed(shared.grad_scores_of(step), lane_offset(first_key + warp_first_row()), grad_scores);
   }
 
   __device__ __forceinline__ void announce(uint32_t step) const {
@@ -134,6 +157,27 @@ struct BackwardScores {
  private:
   using Notes = typename Shared::StepNotes;
 
+  __device__ __forceinline__ static float slope_of(float tanh) {
+    return softcap_from_tanh(tanh, 1.0F).slope;
+  }
+
+  __device__ __forceinline__ void rebuild_capped(Scores& weights, Packed& kept, const Early& early,
+                                                 float factor) const {
+#pragma unroll
+    for (int w = 0; w < Packed::kSize; ++w) {
+      float probabilities[2];
+#pragma unroll
+      for (int i = 2 * w; i < 2 * w + 2; ++i) {
+        const float tanh = capped(arguments, weights[i]);
+        probabilities[i % 2] = exp2f(fmaf(tanh, factor, -for_element(early.offsets[i / 8], i)));
+        weights[i] = probabilities[i % 2] * slope_of(tanh);
+      }
+      kept.words[w] = pack_pair<T>(probabilities[0], probabilities[1]);
+    }
+    pin(weights);
+    pin(kept);
+  }
+
   __device__ __forceinline__ static float2 pair_at(const Scores& weights, int i) {
     return {weights[i], weights[i + 1]};
   }
@@ -143,10 +187,11 @@ struct BackwardScores {
 
   template <class Weights, class Rule>
   __device__ __forceinline__ void combine(Packed& result, const Weights& weights, Scores& gradients, uint32_t step,
-                                          Rule rule) const {
+                                          const EarlyDeltas& deltas, Rule rule) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      const auto delta = own_values(shared.notes_of(step).blocks[b].delta);
+      const auto delta =
+          b < EarlyDeltas::kCount ? deltas.fours[b] : shared.notes_of(step).blocks[b].delta.fours[threadIdx.x % 4];
 #pragma unroll
       for (int i = 8 * b; i < 8 * b + 8; i += 2) {
         const float2 pair = pair_at(weights, i);
@@ -176,7 +221,7 @@ struct BackwardScores {
                                                const uint32_t (&key_words)[2]) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      const auto query_words = own_values(notes.blocks[b].dropout_words);
+      const auto query_words = notes.blocks[b].dropout_words.fours[threadIdx.x % 4];
 #pragma unroll
       for (int i = 8 * b; i < 8 * b + 8; ++i) {
         weights[i] =

@@ -10,7 +10,7 @@ namespace clearhead::detail::hopper {
 /// A result on its way from a computing warpgroup to its writer.
 union Parcel {
   SharedTile<kGroupRows, 2 * kPanelColumns> rounded;  // finished gradients
-  float2 panel[kGroupRows][kPanelColumns / 8][4];     // a part of a sum, laid out as in PanelSums
+  float panel[kGroupRows][kPanelColumns];             // a part of a sum, laid out as in PanelSums
 };
 
 template <class Element, int kKeyColumns, int kValueColumns, Variant kKernelVariant>
@@ -38,6 +38,7 @@ struct BackwardShared {
   struct StepNotes {
     QueryBlock blocks[QueryBlocks::kPerTile];
     Step step;
+    Four<uint32_t> flags;  // copies: ptxas would wait at once for a value that all lanes read from one address
   };
 
   SharedTile<kKeys, kKeyDim> first_resident;

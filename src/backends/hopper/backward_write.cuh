@@ -75,8 +75,9 @@ class Sender {
     send([&](Parcel& parcel) {
 #pragma unroll
       for (int i = 0; i < kPanelColumns / 2; i += 2) {
-        parcel.panel[first_row() + 8 * half(i)][PanelSums::octet_at(lane_index() / 4, i / 4)][threadIdx.x % 4] = {
-            gradient[first / 2 + i], gradient[first / 2 + i + 1]};
+        const int at = 8 * PanelSums::octet_at(lane_index() / 4, i / 4) + first_column();
+        reinterpret_cast<float2&>(parcel.panel[first_row() + 8 * half(i)][at]) = {gradient[first / 2 + i],
+                                                                                  gradient[first / 2 + i + 1]};
       }
     });
   }
@@ -112,7 +113,7 @@ class Writer {
 
  private:
   using Panel = SharedTile<kGroupRows, kPanelColumns>;
-  static constexpr int kPanelRowBytes = kPanelColumns * sizeof(float);
+  static constexpr int kSumRowBytes = kPanelColumns * sizeof(float);
 
   /// An item's sequence, at head 0.
   struct QuerySide {
@@ -161,7 +162,7 @@ class Writer {
         if (split) {
           ptx::cp_async_bulk(ptx::space_global, ptx::space_shared,
                              sums.at(item.index, item.head, panel, keys.start + first), parcel.panel,
-                             lesser(keys.length - first, kGroupRows) * kPanelRowBytes);
+                             lesser(keys.length - first, kGroupRows) * kSumRowBytes);
           return;
         }
         const TilePlace place(map, item.index, keys, item.head, first);
@@ -206,13 +207,13 @@ class Writer {
     }
 
     const int first = step.tile * Shared::kQueries;
-    const uint32_t bytes = lesser(side.length - first, Shared::kQueries) * kPanelRowBytes;
+    const uint32_t bytes = lesser(side.length - first, Shared::kQueries) * kSumRowBytes;
 #pragma unroll 1
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       receive([&](const Parcel& parcel) {
         const PanelSums& all = arguments_.grad_q_sums;
         float* sums = all.at(side.first_sum + all.index(0, step.head, panel, first));
-        const auto* part = reinterpret_cast<const float*>(parcel.panel);
+        const auto* part = &parcel.panel[0][0];
         if (first_part) {
           ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sums, part, bytes);
         } else {

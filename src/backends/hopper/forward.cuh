@@ -196,12 +196,28 @@ struct Forward {
       flags = shared.notes_of(steps).step.flags;
     };
     const auto take_softmax = [&](PackedFragment<kKeys>& result) {
+      const auto keep = [&](int block, float(&values)[8]) {
+#pragma unroll
+        for (int w = 0; w < 4; ++w) result.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
+      };
+      const auto drop_and_keep = [&](int block, float(&values)[8]) {
+        drop(values, query_words, shared.notes_of(steps).dropout_words[block]);
+        keep(block, values);
+      };
+
       shared.k_ring.release(steps);
-      if constexpr (kGeneral) {
-        if (arguments.changes_scores)
-          change_scores(scores, score_block(shared.items[n], group, steps), slope, group, steps);
-      }
       last = false;
+      if constexpr (kGeneral) {
+        if (agreed(arguments.only_caps && flags == 0 && softmax.settled())) {
+          if (softmax.try_update(
+                  scores, [&](float product) { return capped(arguments, product); }, keep))
+            return false;
+        } else if (arguments.only_alibi) {
+          score_block(shared.items[n], group, steps).add_alibi(scores, slope);
+        } else if (arguments.changes_scores) {
+          change_scores(scores, score_block(shared.items[n], group, steps), slope, group, steps);
+        }
+      }
       if (agreed(flags != 0)) {
         last = agreed(flags & Step::kLast);
         if (last) shared.q_ring.release(n);
@@ -209,14 +225,8 @@ struct Forward {
           score_block(shared.items[n], group, steps).hide(scores, kGeneral && (flags & Step::kMasked) != 0);
         }
       }
-      const auto update = [&](auto with_dropout) {
-        return softmax.update(scores, unit, arguments.needs_maxima, shrink, [&](int block, float(&values)[8]) {
-          if constexpr (with_dropout) drop(values, query_words, shared.notes_of(steps).dropout_words[block]);
-#pragma unroll
-          for (int w = 0; w < 4; ++w) result.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
-        });
-      };
-      return drops<kVariant>(arguments) ? update(std::true_type{}) : update(std::false_type{});
+      return drops<kVariant>(arguments) ? softmax.update(scores, unit, arguments.needs_maxima, shrink, drop_and_keep)
+                                        : softmax.update(scores, unit, arguments.needs_maxima, shrink, keep);
     };
 
     shared.q_ring.wait(0);
@@ -299,7 +309,7 @@ struct Forward {
 
   __device__ __forceinline__ void drop(float (&weights)[8], const uint32_t (&query_words)[2],
                                        const ColumnValues<uint32_t>& block_words) const {
-    const Four<uint32_t> key_words = own_values(block_words);
+    const Four<uint32_t> key_words = block_words.fours[threadIdx.x % 4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       weights[i] = arguments.dropout.keeps(query_words[half(i)], for_element(key_words, i)) ? weights[i] : 0;

@@ -1,8 +1,5 @@
 #include "backends/hopper/kernels.hpp"
 
-#include <set>
-#include <utility>
-
 namespace clearhead::detail::hopper {
 namespace {
 
@@ -35,17 +32,8 @@ Kernel by_heads(Pass pass, const Params& params) {
 }  // namespace
 
 Kernel kernel_for(Pass pass, const Params& params) {
-  const Kernel kernel = params.dtype == DType::bfloat16 ? by_heads<DType::bfloat16>(pass, params)
-                                                        : by_heads<DType::float16>(pass, params);
-  thread_local std::set<std::pair<const void*, int>> ready;
-  int device = 0;
-  gpu::check(cudaGetDevice(&device), "reading the current device");
-  if (!ready.contains({kernel.function, device})) {
-    gpu::check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
-               "reserving shared memory for the hopper kernel");
-    ready.emplace(kernel.function, device);
-  }
-  return kernel;
+  return params.dtype == DType::bfloat16 ? by_heads<DType::bfloat16>(pass, params)
+                                         : by_heads<DType::float16>(pass, params);
 }
 
 }  // namespace clearhead::detail::hopper

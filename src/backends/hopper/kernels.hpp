@@ -1,10 +1,15 @@
 // The table of attention kernels.
 #pragma once
 
-#include "backends/hopper/launch.hpp"
 #include "backends/hopper/shapes.hpp"
 
 namespace clearhead::detail::hopper {
+
+struct Kernel {
+  const void* function;
+  int threads;
+  int shared_bytes;
+};
 
 // Each combination is compiled on its own, from instance.cu.
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
@@ -14,7 +19,6 @@ Kernel backward_kernel();
 
 enum class Pass : std::uint8_t { forward, backward };
 
-/// The problem's kernel, ready to start on the current device.
 Kernel kernel_for(Pass pass, const Params& params);
 
 }  // namespace clearhead::detail::hopper

@@ -1,5 +1,6 @@
 #include "backends/hopper/passes.hpp"
 
+#include "backends/gpu/launch.hpp"
 #include "backends/gpu/side_results.hpp"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
@@ -33,6 +34,10 @@ void set_inputs(CommonArguments& arguments, const Params& params, TileShape shap
   const float factor = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
   arguments.scales_early = params.bias.data != nullptr || !scale_keeps_order(factor);
   arguments.score_unit = arguments.scales_early ? 1 : factor;
+  arguments.scale_over_cap = params.softcap != 0 ? static_cast<float>(params.scale / params.softcap) : 0;
+  arguments.only_caps =
+      params.softcap != 0 && !arguments.scales_early && params.alibi_slopes.data == nullptr && params.dropout.rate == 0;
+  arguments.only_alibi = params.alibi_slopes.data != nullptr && !arguments.scales_early && params.softcap == 0;
   arguments.changes_scores = arguments.scales_early || arguments.softcap != 0 || params.alibi_slopes.data != nullptr;
 }
 
@@ -131,8 +136,9 @@ void run_forward(const Params& params, const ForwardTensors& tensors, const Laun
   } else {
     arguments.work.table = nullptr;
   }
-  start(kernel, lesser<int64_t>(items, launch.machine.multiprocessors), arguments, launch,
-        needs_list ? Start::early : Start::in_order, "starting the hopper forward");
+  const int64_t blocks = lesser<int64_t>(items, launch.machine.multiprocessors);
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, needs_list}, arguments, launch,
+                     "starting the hopper forward");
 }
 
 void run_backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) {
@@ -156,7 +162,8 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
   // Even with no items one block runs, since the next kernel waits for the one before through it.
   const int64_t blocks =
       greater<int64_t>(lesser<int64_t>(arguments.work.most_items(params), launch.machine.multiprocessors), 1);
-  start(kernel, blocks, arguments, launch, Start::early, "starting the hopper backward");
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
+                     "starting the hopper backward");
   round_sums(arguments, tensors, launch);
   gpu::write_sink_gradient(params, tensors, delta, launch);
   gpu::write_bias_gradient(params, tensors, delta, launch);

@@ -1,6 +1,6 @@
+#include "backends/gpu/launch.hpp"
 #include "backends/gpu/unused_rows.cuh"
 #include "backends/gpu/work_list.cuh"
-#include "backends/hopper/launch.hpp"
 #include "backends/hopper/prepare.hpp"
 #include "backends/hopper/scores.cuh"
 
@@ -161,29 +161,30 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_backward_kernel(const __g
 }  // namespace
 
 void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, const Launch& launch) {
-  start({reinterpret_cast<const void*>(prepare_forward_kernel), kThreads},
-        listing_blocks(arguments.params, launch.machine), ForwardJob{arguments.params, tensors, arguments.work}, launch,
-        Start::in_order, "preparing the hopper forward");
+  ForwardJob job{arguments.params, tensors, arguments.work};
+  gpu::launch_kernel(reinterpret_cast<const void*>(prepare_forward_kernel),
+                     {listing_blocks(arguments.params, launch.machine), kThreads, 0}, job, launch,
+                     "preparing the hopper forward");
 }
 
 void prepare_backward(const BackwardArguments& arguments, const BackwardTensors& tensors, float* plain_delta,
                       const Launch& launch) {
   const Params& params = arguments.params;
-  const BackwardJob job{params,
-                        tensors,
-                        arguments.work,
-                        arguments.query_blocks,
-                        arguments.tallies,
-                        plain_delta,
-                        static_cast<float>(1 / arguments.dropout.keep_scale),
-                        arguments.score_unit,
-                        listing_blocks(params, launch.machine),
-                        arguments.sums_zeroed ? arguments.grad_q_sums : PanelSums{}};
+  BackwardJob job{params,
+                  tensors,
+                  arguments.work,
+                  arguments.query_blocks,
+                  arguments.tallies,
+                  plain_delta,
+                  static_cast<float>(1 / arguments.dropout.keep_scale),
+                  arguments.score_unit,
+                  listing_blocks(params, launch.machine),
+                  arguments.sums_zeroed ? arguments.grad_q_sums : PanelSums{}};
   const auto kernel =
       params.dtype == DType::bfloat16 ? prepare_backward_kernel<__nv_bfloat16> : prepare_backward_kernel<__half>;
   const int64_t row_blocks = ceil_div<int64_t>(int64_t{job.blocks.numbers.count} * params.queries.heads, kWarps);
-  start({reinterpret_cast<const void*>(kernel), kThreads}, job.listing_blocks + row_blocks, job, launch,
-        Start::in_order, "preparing the hopper backward");
+  gpu::launch_kernel(reinterpret_cast<const void*>(kernel), {job.listing_blocks + row_blocks, kThreads, 0}, job, launch,
+                     "preparing the hopper backward");
 }
 
 }  // namespace clearhead::detail::hopper

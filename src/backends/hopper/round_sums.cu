@@ -1,4 +1,4 @@
-#include "backends/hopper/launch.hpp"
+#include "backends/gpu/launch.hpp"
 #include "backends/hopper/round_sums.hpp"
 #include "backends/hopper/tile.cuh"
 
@@ -91,22 +91,20 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
   const float score_factor = arguments.scale * arguments.keep_scale;
   const int splits = arguments.head_splits;
   const auto key_tiles = splits > 1 ? TileNumbers<kGroupRows>::of(params, params.keys) : TileNumbers<kGroupRows>{};
-  const Job job{
-      params,
-      {{arguments.grad_q_sums, tensors.grad_q, arguments.tallies.tiles, params.queries.heads, params.key_dim, 1,
-        score_factor},
-       {arguments.grad_k_sums, tensors.grad_k, key_tiles, params.keys.heads, params.key_dim, splits, score_factor},
-       {arguments.grad_v_sums, tensors.grad_v, key_tiles, params.keys.heads, params.value_dim, splits,
-        arguments.keep_scale}},
-      arguments.tallies,
-      backward_tile(head_class_of(params.key_dim, params.value_dim)),
-      arguments.work.table,
-      arguments.sums_zeroed};
+  Job job{params,
+          {{arguments.grad_q_sums, tensors.grad_q, arguments.tallies.tiles, params.queries.heads, params.key_dim, 1,
+            score_factor},
+           {arguments.grad_k_sums, tensors.grad_k, key_tiles, params.keys.heads, params.key_dim, splits, score_factor},
+           {arguments.grad_v_sums, tensors.grad_v, key_tiles, params.keys.heads, params.value_dim, splits,
+            arguments.keep_scale}},
+          arguments.tallies,
+          backward_tile(head_class_of(params.key_dim, params.value_dim)),
+          arguments.work.table,
+          arguments.sums_zeroed};
   const int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
-  if (blocks == 0) return;
   const auto kernel = params.dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16> : round_sums_kernel<__half>;
-  start({reinterpret_cast<const void*>(kernel), kThreads}, blocks, job, launch, Start::early,
-        "rounding the hopper backward's sums");
+  gpu::launch_kernel(reinterpret_cast<const void*>(kernel), {blocks, kThreads, 0, true}, job, launch,
+                     "rounding the hopper backward's sums");
 }
 
 }  // namespace clearhead::detail::hopper

@@ -14,10 +14,11 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 /// rounding of that product would show in the probabilities, so the maximum is subtracted first.
 inline constexpr float kHugeExponent = 1024;
 
-__device__ __forceinline__ float fast_tanh(float x) {
-  float y;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
+/// tanh(score / cap), from a dot product.
+__device__ __forceinline__ float capped(const CommonArguments& arguments, float product) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(product * arguments.scale_over_cap));
+  return tanh;
 }
 
 template <Variant kVariant>
@@ -40,11 +41,9 @@ struct ScoreBlock {
   int top;   // the block's first row, counted in its sequence
   int left;  // and its first column
 
-  /// Leaves tanh(score / cap).
   __device__ __forceinline__ void cap(Scores& scores) const {
-    const float factor = arguments.scale / arguments.softcap;
 #pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) scores[i] = fast_tanh(scores[i] * factor);
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] = capped(arguments, scores[i]);
   }
 
   /// Adds ALiBi and the bias, which is entry `step` of the ring if TMA loads it.
@@ -84,10 +83,11 @@ struct ScoreBlock {
     for (int block = 0; block < kColumns / 16; ++block) {
       uint32_t w[4];
       if constexpr (kTransposed) {
-        cute::SM75_U16x8_LDSM_T::copy(block_unit<true>(tile, 16 * block, (offset + warp_first_row()) / 16), w[0], w[1],
-                                      w[2], w[3]);
+        cute::SM75_U16x8_LDSM_T::copy(block_unit(tile, lane_offset<true>(16 * block), (offset + warp_first_row()) / 16),
+                                      w[0], w[1], w[2], w[3]);
       } else {
-        cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, offset + warp_first_row(), block), w[0], w[1], w[2], w[3]);
+        cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, lane_offset(offset + warp_first_row()), block), w[0], w[1], w[2],
+                                      w[3]);
       }
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {

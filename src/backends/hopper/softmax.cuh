@@ -35,25 +35,24 @@ class RunningSoftmax {
   __device__ __forceinline__ bool update(Fragment<kColumns>& scores, float unit, bool exact, float (&shrink)[2],
                                          Keep keep) {
     bool moves = unsettled_;
-    float sums[2];
     while (true) {
       if (moves) move_reference(scores, unit, exact, shrink);
-#pragma unroll
-      for (int block = 0; block < kColumns / kBlockColumns; ++block) {
-        float values[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          values[i] = exp2f(fmaf(scores[8 * block + i], factor_, -offset_[half(i)]));
-          sums[half(i)] = block == 0 && own_column(i) == 0 ? values[i] : sums[half(i)] + values[i];
-        }
-        keep(block, values);
-      }
-      if (!__any_sync(kAllLanes, !moves && fmaxf(sums[0], sums[1]) > kLargestSum)) break;
+      if (add_exponentials(
+              scores, moves, [](float score) { return score; }, keep))
+        return moves;
       moves = true;
     }
-    sum_[0] += sums[0];
-    sum_[1] += sums[1];
-    return moves;
+  }
+
+  __device__ __forceinline__ bool settled() const {
+    return !unsettled_;
+  }
+
+  /// For a settled softmax: replaces each score by change(score) on the way. If this fails, call update.
+  template <int kColumns, class Change, class Keep>
+  __device__ __forceinline__ bool try_update(Fragment<kColumns>& scores, Change change, Keep keep) {
+    unsettled_ = !add_exponentials(scores, false, change, keep);
+    return !unsettled_;
   }
 
   /// The normaliser applies to the output as summed against the reference. Unless `exact`, the reference may be below
@@ -71,6 +70,28 @@ class RunningSoftmax {
 
  private:
   static constexpr float kLargestSum = 4096;  // keeps each exponential well inside float16's range
+
+  /// Adds nothing and returns false if the reference proves too low.
+  template <int kColumns, class Change, class Keep>
+  __device__ __forceinline__ bool add_exponentials(Fragment<kColumns>& scores, bool at_maxima, Change change,
+                                                   Keep keep) {
+    float sums[2];
+#pragma unroll
+    for (int block = 0; block < kColumns / kBlockColumns; ++block) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        scores[8 * block + i] = change(scores[8 * block + i]);
+        values[i] = exp2f(fmaf(scores[8 * block + i], factor_, -offset_[half(i)]));
+        sums[half(i)] = block == 0 && own_column(i) == 0 ? values[i] : sums[half(i)] + values[i];
+      }
+      keep(block, values);
+    }
+    if (__any_sync(kAllLanes, !at_maxima && fmaxf(sums[0], sums[1]) > kLargestSum)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
+  }
 
   /// Where the maxima are huge, or a row has seen nothing yet, this also subtracts them from the scores.
   template <int kColumns>

@@ -14,13 +14,15 @@
 
 namespace clearhead::detail::hopper {
 
+inline constexpr int kPanelRowBytes = 2 * kPanelColumns;
+
 /// 16-bit elements in panels of 64 columns. A panel's row is 128 bytes, whose 16-byte units are swizzled by row % 8.
 template <int kRowCount, int kColumnCount>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
   static constexpr int kPanels = kColumns / kPanelColumns;
-  static constexpr int kRowBytes = 128;
+  static constexpr int kRowBytes = kPanelRowBytes;
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
   static_assert(kColumns % kPanelColumns == 0 && kRows % 8 == 0, "a tile is made of whole swizzle patterns");
@@ -112,23 +114,28 @@ __device__ __forceinline__ void pack(PackedFragment<kColumns>& packed, const Fra
   }
 }
 
-/// The 16 bytes that this lane names when a warp moves the 16 × 16 block at (`row`, 16 * `block`) of a tile.
-template <bool kTransposed = false, class Tile>
-__device__ __forceinline__ cute::uint128_t& block_unit(Tile& tile, int row, int block) {
+/// Where the 16 bytes are that this lane names when a warp moves the first 16 × 16 block from `row` on.
+template <bool kTransposed = false>
+__device__ __forceinline__ int lane_offset(int row) {
   const int lane = lane_index();
   const int lower = kTransposed ? lane / 16 : lane / 8 % 2;
   const int right = kTransposed ? lane / 8 % 2 : lane / 16;
-  const int offset = (lane % 8 + 8 * lower) * Tile::kRowBytes + ((right ^ lane % 8) * 16 ^ block % 4 * 32);
-  return reinterpret_cast<cute::uint128_t&>(tile.bytes[block / 4 * Tile::kPanelBytes + row * Tile::kRowBytes + offset]);
+  return (lane % 8 + 8 * lower) * kPanelRowBytes + (right ^ lane % 8) * 16 + row * kPanelRowBytes;
 }
 
-/// A warp stores its 16 rows from `row` on.
+/// The same for a block further right.
+template <class Tile>
+__device__ __forceinline__ cute::uint128_t& block_unit(Tile& tile, int offset, int block) {
+  return reinterpret_cast<cute::uint128_t&>(tile.bytes[block / 4 * Tile::kPanelBytes + (offset ^ block % 4 * 32)]);
+}
+
+/// A warp stores its 16 rows. `offset` is from lane_offset.
 template <class Tile, int kColumns>
-__device__ __forceinline__ void store_packed(Tile& tile, int row, const PackedFragment<kColumns>& packed) {
+__device__ __forceinline__ void store_packed(Tile& tile, int offset, const PackedFragment<kColumns>& packed) {
 #pragma unroll
   for (int block = 0; block < kColumns / 16; ++block) {
     const uint32_t* w = packed.words + 4 * block;
-    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], block_unit(tile, row, block));
+    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], block_unit(tile, offset, block));
   }
 }
 
@@ -137,7 +144,7 @@ __device__ __forceinline__ void load_packed(PackedFragment<kColumns>& packed, Ti
 #pragma unroll
   for (int block = 0; block < kColumns / 16; ++block) {
     uint32_t* w = packed.words + 4 * block;
-    cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, row, block), w[0], w[1], w[2], w[3]);
+    cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, lane_offset(row), block), w[0], w[1], w[2], w[3]);
   }
 }
 
@@ -148,10 +155,10 @@ __device__ __forceinline__ void store_scaled(Tile& tile, int row, const Fragment
 #pragma unroll
   for (int block = 0; block < Tile::kColumns / 16; ++block) {
     const float* x = fragment.values + first / 2 + 8 * block;
-    cute::SM90_U32x4_STSM_N::copy(pack_pair<T>(x[0] * upper_factor, x[1] * upper_factor),
-                                  pack_pair<T>(x[2] * lower_factor, x[3] * lower_factor),
-                                  pack_pair<T>(x[4] * upper_factor, x[5] * upper_factor),
-                                  pack_pair<T>(x[6] * lower_factor, x[7] * lower_factor), block_unit(tile, row, block));
+    cute::SM90_U32x4_STSM_N::copy(
+        pack_pair<T>(x[0] * upper_factor, x[1] * upper_factor), pack_pair<T>(x[2] * lower_factor, x[3] * lower_factor),
+        pack_pair<T>(x[4] * upper_factor, x[5] * upper_factor), pack_pair<T>(x[6] * lower_factor, x[7] * lower_factor),
+        block_unit(tile, lane_offset(row), block));
   }
 }
 
@@ -159,11 +166,6 @@ __device__ __forceinline__ void store_scaled(Tile& tile, int row, const Fragment
 template <class Value>
 __device__ __forceinline__ Value for_element(const Four<Value>& four, int i) {
   return four.values[own_column(i) % 4];
-}
-
-template <class Value>
-__device__ __forceinline__ Four<Value> own_values(const ColumnValues<Value>& block) {
-  return block.fours[threadIdx.x % 4];
 }
 
 }  // namespace clearhead::detail::hopper
