@@ -52,64 +52,15 @@ struct BackwardScores {
   /// them times the softcap's slope, with the sign set where dropped.
   __device__ __forceinline__ void rebuild(Scores& weights, Packed& kept, uint32_t n, uint32_t step, Early& early,
                                           const uint32_t (&key_words)[2]) const {
-    const auto& notes = shared.notes_of(step);
-    const WorkItem& item = shared.items[n];
-    const auto block = [&]() -> ScoreBlock<true, Shared::kQueries> {
-      return {arguments, item, notes.step.head, item.tile * Shared::kKeys + first_key,
-              (Shared::kGeneral ? early.tile : notes.step.tile) * Shared::kQueries};
-    };
-    const float unit = arguments.score_unit;
-    float factor = unit * kLog2E;
     const bool irregular =
         __any_sync(kAllLanes, (early.flags & (Step::kCut | Step::kMasked)) != 0 || early.huge_rows != 0);
-    const bool has_cap = Shared::kGeneral && arguments.softcap != 0;
-    if constexpr (Shared::kGeneral) {
-      if (arguments.only_caps && !irregular) {
-        if constexpr (!kReadsOffsetsEarly) read_offsets(early, step);
-        rebuild_capped(weights, kept, early, factor);
-        return;
-      }
-      if (arguments.only_alibi) {
-        block().add_alibi(weights, early.slope);
-      } else if (arguments.changes_scores) {
-        if (has_cap) {
-          block().cap(weights);
-          // There are no registers for the slopes but those that `kept` is about to take.
-#pragma unroll
-          for (int w = 0; w < Packed::kSize; ++w) {
-            kept.words[w] = pack_pair<__half>(slope_of(weights[2 * w]), slope_of(weights[2 * w + 1]));
-          }
-        }
-        block().template add_terms<T>(weights, early.slope, shared.bias, first_key, shared.bias_ring, step);
-        if constexpr (kReadsOffsetsEarly) read_offsets(early, step);  // so that their registers were free meanwhile
-      }
-    }
-
-    if (irregular) {
-      if (__any_sync(kAllLanes, early.huge_rows != 0)) {
-        subtract_maxima(weights, notes, item, unit);
-        factor = kLog2E;
-      }
-      block().hide(weights, Shared::kGeneral && (early.flags & Step::kMasked) != 0);
-    }
-
-    if constexpr (!kReadsOffsetsEarly) read_offsets(early, step);
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) {
-      weights[i] = exp2f(fmaf(weights[i], factor, -for_element(early.offsets[i / 8], i)));
-    }
-    if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, notes, key_words);
-
-    if (has_cap) {
-#pragma unroll
-      for (int w = 0; w < Packed::kSize; ++w) {
-        const float2 slopes = unpack_pair<__half>(kept.words[w]);
-        kept.words[w] = pack_pair<T, true>(weights[2 * w], weights[2 * w + 1]);
-        weights[2 * w] *= slopes.x;
-        weights[2 * w + 1] *= slopes.y;
-      }
+    if (!Shared::kGeneral || arguments.softcap == 0) {
+      rebuild_any<false>(weights, kept, shared.items[n], step, early, key_words, irregular);
+    } else if (arguments.only_caps && !irregular) {
+      if constexpr (!kReadsOffsetsEarly) read_offsets(early, step);
+      rebuild_capped(weights, kept, early, arguments.score_unit * kLog2E);
     } else {
-      pack<T, true>(kept, weights);
+      rebuild_any<true>(weights, kept, shared.items[n], step, early, key_words, irregular);
     }
     pin(weights);
     pin(kept);
@@ -161,6 +112,63 @@ struct BackwardScores {
     return softcap_from_tanh(tanh, 1.0F).slope;
   }
 
+  template <bool kCapped>
+  __device__ __forceinline__ void rebuild_any(Scores& weights, Packed& kept, const WorkItem& item, uint32_t step,
+                                              Early& early, const uint32_t (&key_words)[2], bool irregular) const {
+    const Notes& notes = shared.notes_of(step);
+    const auto block = [&](int tile) -> ScoreBlock<true, Shared::kQueries> {
+      return {arguments, item, notes.step.head, item.tile * Shared::kKeys + first_key, tile * Shared::kQueries};
+    };
+    const auto add_terms = [&] {
+      block(early.tile).template add_terms<T>(weights, early.slope, shared.bias, first_key, shared.bias_ring, step);
+    };
+    if constexpr (kCapped) {
+      block(early.tile).cap(weights);
+      // There are no registers for the slopes but those that `kept` is about to take.
+#pragma unroll
+      for (int w = 0; w < Packed::kSize; ++w) {
+        kept.words[w] = pack_pair<__half>(slope_of(weights[2 * w]), slope_of(weights[2 * w + 1]));
+      }
+      add_terms();
+    } else if constexpr (Shared::kGeneral) {
+      if (arguments.only_alibi) {
+        block(early.tile).add_alibi(weights, early.slope);
+      } else if (arguments.changes_scores) {
+        add_terms();
+        if constexpr (kReadsOffsetsEarly) read_offsets(early, step);  // again, so that their registers were free
+      }
+    }
+
+    float factor = arguments.score_unit * kLog2E;
+    if (irregular) {
+      if (__any_sync(kAllLanes, early.huge_rows != 0)) {
+        subtract_maxima(weights, notes, item, arguments.score_unit);
+        factor = kLog2E;
+      }
+      block(notes.step.tile).hide(weights, Shared::kGeneral && (early.flags & Step::kMasked) != 0);
+    }
+
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      const Four<float> offsets =
+          kReadsOffsetsEarly && !kCapped ? early.offsets[b] : notes.blocks[b].offset.fours[threadIdx.x % 4];
+#pragma unroll
+      for (int i = 8 * b; i < 8 * b + 8; ++i) weights[i] = exp2f(fmaf(weights[i], factor, -for_element(offsets, i)));
+    }
+    if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, notes, key_words);
+
+#pragma unroll
+    for (int w = 0; w < Packed::kSize; ++w) {
+      const float2 slopes = kCapped ? unpack_pair<__half>(kept.words[w]) : float2{};
+      kept.words[w] = pack_pair<T, true>(weights[2 * w], weights[2 * w + 1]);
+      if constexpr (kCapped) {
+        weights[2 * w] *= slopes.x;
+        weights[2 * w + 1] *= slopes.y;
+      }
+    }
+  }
+
+  /// A whole tile with nothing but a softcap.
   __device__ __forceinline__ void rebuild_capped(Scores& weights, Packed& kept, const Early& early,
                                                  float factor) const {
 #pragma unroll
@@ -174,8 +182,6 @@ struct BackwardScores {
       }
       kept.words[w] = pack_pair<T>(probabilities[0], probabilities[1]);
     }
-    pin(weights);
-    pin(kept);
   }
 
   __device__ __forceinline__ static float2 pair_at(const Scores& weights, int i) {
