@@ -65,12 +65,12 @@ struct BackwardShared {
     steps.init(1 + kGroups);
     q_ring.init(1, kComputeWarps);
     grad_out_ring.init(1, kComputeWarps);
-    grad_scores_ring.init(kKeys / kWarpRows, kComputeWarps);
+    grad_scores_ring.init(kKeys / kWarpRows * kWarpArrivals, kComputeWarps);
     bias_ring.init(1, kComputeWarps);
-    weights_ring.init(4, 4);
+    weights_ring.init(4 * kWarpArrivals, 4);
     for (int index = 0; index < 2; ++index) {
       resident_rings[index].init(1, kComputeWarps);
-      parcel_rings[index].init(4, 1);
+      parcel_rings[index].init(4 * kWarpArrivals, 1);
     }
   }
 

@@ -59,7 +59,7 @@ struct Forward {
     if (threadIdx.x == 0) {
       shared.items.init(kComputeWarps + (loads_bias ? 3 : 2));
       shared.q_ring.init(1, kComputeWarps);
-      shared.k_ring.init(1, kComputeWarps);
+      shared.k_ring.init(1 + kWarpArrivals, kComputeWarps);
       shared.v_ring.init(1, kComputeWarps);
       for (int group = 0; group < kGroups; ++group) shared.bias_ring[group].init(1, 4);
       publish_shared_stores();
@@ -108,13 +108,13 @@ struct Forward {
                 stream.key_word(item.sequence.placement.key_position + first_key + key);
           }
         }
-        __syncwarp();
 
         const uint32_t slot = shared.k_ring.slot(steps);
         Barrier& k_landed = shared.k_ring.acquire(steps);
         if (elected()) {
           load_tile(shared.k[slot], {arguments.k, item.index, item.sequence.keys, key_head, first_key}, k_landed);
         }
+        k_landed.warp_arrives();  // for the notes
         ++steps;
       });
       shared.items.release(n);

@@ -15,8 +15,8 @@ struct ItemQueue {
   Barrier wanted;  // the loading warp is nearly through its item
 
   __device__ __forceinline__ void init(int reading_warps) {
-    ring.init(1, reading_warps);
-    wanted.init(1);
+    ring.init(kWarpArrivals, reading_warps);
+    wanted.init(kWarpArrivals);
   }
 
   __device__ __forceinline__ const WorkItem& operator[](uint32_t n) const { return items[ring.slot(n)]; }

@@ -9,7 +9,7 @@ namespace clearhead::detail::hopper {
 
 class StepQueue {
  public:
-  __device__ __forceinline__ void init(int reading_warps) { ring_.init(1, reading_warps); }
+  __device__ __forceinline__ void init(int reading_warps) { ring_.init(kWarpArrivals, reading_warps); }
 
   /// The next item is claimed `lead` steps before the last is loaded. `batches` counts those queued so far.
   template <bool kMasked>

@@ -33,15 +33,23 @@ __device__ __forceinline__ bool agreed(bool condition) {
   return __any_sync(kAllLanes, condition) != 0;
 }
 
+// One lane arrives for its whole warp. racecheck cannot see that the lanes run together, so a build for it has them
+// all arrive.
+#ifdef CLEARHEAD_RACECHECK
+inline constexpr uint32_t kWarpArrivals = 32;
+#else
+inline constexpr uint32_t kWarpArrivals = 1;
+#endif
+
 struct Barrier {
   uint64_t state;
 
   __device__ __forceinline__ void init(uint32_t arrivals) { ptx::mbarrier_init(&state, arrivals); }
 
-  /// One arrival for a whole warp, after all its lanes' accesses.
+  /// Makes kWarpArrivals arrivals, after all the warp's lanes' accesses.
   __device__ __forceinline__ void warp_arrives() {
     __syncwarp();
-    if (elected()) ptx::mbarrier_arrive(&state);
+    if (kWarpArrivals > 1 || elected()) ptx::mbarrier_arrive(&state);
   }
 
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
@@ -71,7 +79,7 @@ struct Ring {
   __device__ __forceinline__ void init(uint32_t filling_arrivals, uint32_t reading_warps) {
     for (uint32_t index = 0; index < kSlots; ++index) {
       filled[index].init(filling_arrivals);
-      emptied[index].init(reading_warps);
+      emptied[index].init(reading_warps * kWarpArrivals);
     }
   }
 
