@@ -307,15 +307,18 @@ int64_t unsplit_blocks(const Params& params) {
   return int64_t{params.batch} * params.keys.heads * row_blocks(params);
 }
 
-/// Either one wave of blocks, or enough waves that an uneven last one matters little.
+/// Either one wave of blocks, or enough waves that an uneven last one matters little. Short shares cost more to start
+/// and merge than they gain, unless multiprocessors would stay idle.
 int split_count(const Params& params, const Machine& machine) {
   constexpr int kWaves = 5;
+  constexpr int kUsualShare = 512;
+  constexpr int kShortShare = 128;
   const int64_t wave = int64_t{machine.multiprocessors} * kResidentBlocks;
   const int64_t blocks = unsplit_blocks(params);
-  const bool one_wave = blocks * kWaves <= wave;
-  const int64_t wanted = one_wave ? wave / blocks : ceil_div(kWaves * wave, blocks);
-  const int fewest_keys = one_wave ? 128 : 512;
-  return static_cast<int>(lesser<int64_t>(wanted, ceil_div(params.keys.rows, fewest_keys)));
+  const int64_t wanted = blocks * kWaves <= wave ? wave / blocks : ceil_div(kWaves * wave, blocks);
+  return static_cast<int>(
+      greater(lesser<int64_t>(wanted, ceil_div(params.keys.rows, kUsualShare)),
+              lesser<int64_t>(machine.multiprocessors / blocks, ceil_div(params.keys.rows, kShortShare))));
 }
 
 Arguments lay_out(const Params& params, const ForwardTensors& tensors, const Machine& machine,
