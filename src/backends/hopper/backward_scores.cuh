@@ -68,7 +68,7 @@ struct BackwardScores {
 
   /// As many of a step's deltas as there are registers for ahead of time.
   struct EarlyDeltas {
-    static constexpr int kCount = Shared::kKeyDim <= 128 ? 2 : 0;
+    static constexpr int kCount = Shared::kKeyDim == 128 ? 2 : 0;
     Four<float> fours[greater(kCount, 1)];
   };
 

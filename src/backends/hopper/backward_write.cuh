@@ -2,9 +2,9 @@
 // Writer, a warp that walks the same steps, copies the parcel out. For each step come the query gradient's panels;
 // before those of an item's last step come grad_v and then grad_k.
 //
-// A query tile's gradient is a sum over key tiles. The lowest key tile stores its part,
-// and the others wait for that before they add theirs; long rows are zeroed beforehand instead. In deterministic mode
-// each waits for all lower ones. Lower tiles are claimed earlier, so every wait is for a block that is running.
+// A query tile's gradient is a sum over key tiles. Unless the sums were zeroed, the lowest key tile stores its part,
+// and the others wait for that before they add theirs. In deterministic mode each waits for all lower ones. Lower
+// tiles are claimed earlier, so every wait is for a block that is running.
 #pragma once
 
 #include <cuda/atomic>

@@ -32,7 +32,7 @@ struct Job {
 template <class T>
 __global__ void __launch_bounds__(kThreads) round_sums_kernel(const __grid_constant__ Job job) {
   const Params& params = job.params;
-  uint32_t number = blockIdx.x;
+  uint32_t number = gridDim.x - 1 - blockIdx.x;  // the last sums written are still in the cache
   int which = 0;
   for (; number >= job.gradients[which].blocks(); ++which) number -= job.gradients[which].blocks();
   const Gradient& gradient = job.gradients[which];
