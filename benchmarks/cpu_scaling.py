@@ -29,7 +29,7 @@ PACKS = {
 }
 SHAPES = [(16, 128, 8), (4, 512, 8), (1, 2048, 8), (1, 8192, 1)]  # batch, length, heads
 TOKENS = (16384, 32768, 65536)
-TIMER = Timer("cpu", rounds=5, rest_ms=60)
+TIMER = Timer("cpu", rounds=3, rest_ms=60)
 
 
 def random_inputs(shape: tuple[int, ...], dtype: str) -> list[torch.Tensor]:

@@ -53,7 +53,8 @@ TEST_P(CpuAccuracy, FewQueriesOfManyHeadsShareABlock) {
            .mask = kFull,
            .bias = kFull,
            .alibi = true,
-           .sinks = true});
+           .sinks = true,
+           .dropout = 0.3});
   }
 }
 

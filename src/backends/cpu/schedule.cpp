@@ -39,8 +39,7 @@ Unit::Unit(const Params& params, int sequence_index, int key_head_index)
                    : Sequence{rows_past_the_last(params.queries, index), rows_past_the_last(params.keys, index), {}}),
       visibility(params.band, sequence),
       heads{key_head * params.group(), (key_head + 1) * params.group()} {
-  // Under dropout each head has its own key words, which a block cannot share.
-  if (params.dropout.rate == 0 && sequence.queries.length > 0) {
+  if (sequence.queries.length > 0) {
     block_heads = std::clamp(kBlockLanes / sequence.queries.length, 1, heads.size());
   }
 }

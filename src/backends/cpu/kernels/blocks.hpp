@@ -31,7 +31,7 @@ struct Lanes {
   ByLane<uint32_t> lined_up_key;  // signed
   ByLane<float> slope;
   ByLane<uint32_t> query_word;
-  DropoutStream dropout;
+  DropoutStream dropout;  // of any of the heads, which share the keys' words
 };
 
 inline void describe_lanes(const Params& params, const Unit& unit, const Block& block, Lanes& lanes) {
@@ -57,9 +57,11 @@ inline void describe_lanes(const Params& params, const Unit& unit, const Block& 
     lanes.slope[lane] = 0;
   }
   if (params.dropout.rate > 0) {
-    lanes.dropout = DropoutStream(params.dropout, unit.index, block.heads.begin);
-    for (lane = 0; lane < lanes.count; ++lane) {
-      lanes.query_word[lane] = lanes.dropout.query_word(unit.sequence.placement.query_position + lanes.query[lane]);
+    for (int head = block.heads.begin; head < block.heads.end; ++head) {
+      lanes.dropout = DropoutStream(params.dropout, unit.index, head);
+      for (lane = head - block.heads.begin; lane < lanes.count; lane += block.heads.size()) {
+        lanes.query_word[lane] = lanes.dropout.query_word(unit.sequence.placement.query_position + lanes.query[lane]);
+      }
     }
   }
 }

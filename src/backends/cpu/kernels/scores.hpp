@@ -171,13 +171,13 @@ class Scores {
   float* given_ = nullptr;
 };
 
-/// The dropout words of a key tile. The blocks of a panel share them while they are of one head.
+/// The dropout words of a key tile. The blocks of a panel share them.
 class KeyWords {
  public:
   /// By row of the patch.
   const uint32_t* of(const Unit& unit, const Lanes& lanes, const Patch& patch) {
     const int first_key = patch.keys.begin - patch.tile_row;
-    const std::array<int, 3> wanted{unit.index, lanes.block.heads.begin, first_key};
+    const std::array<int, 2> wanted{unit.index, first_key};
     if (wanted != held_) {
       held_ = wanted;
       const DropoutStream stream = lanes.dropout;
@@ -188,7 +188,7 @@ class KeyWords {
   }
 
  private:
-  std::array<int, 3> held_{-1, -1, -1};
+  std::array<int, 2> held_{-1, -1};
   std::array<uint32_t, kTileKeys> words_{};
 };
 
