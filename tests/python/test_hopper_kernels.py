@@ -1,0 +1,35 @@
+"""Problems that reach the hopper kernels' rarer paths: tall tiles, zeroed sums, split heads and repeated steps."""
+
+import pytest
+import torch
+from cases import Case, check, named
+
+# Rows that see 2048 keys get the tall forward at head size 64, and zeroed sums in the backward.
+LONG = Case(queries=2130, keys=2210, heads=2, kv_heads=1)
+# Sharp scores outgrow the softmax's reference, so that steps are taken again.
+SHARP = Case(queries=300, keys=900, dim=128, gain=8.0)
+
+
+@pytest.mark.backends("hopper")
+@named(
+    {
+        "tall": LONG.but(dtype=torch.float16, sinks=torch.float32, grad_lse=True),
+        "tall-padded": LONG.but(batch=3, lengths_q=(2130, 193, 0), lengths_kv=(2001, 0, 70), max_logit=True),
+        "tall-packed": Case(pack=(6100, 1, 200), heads=1, dim=40, tail=5, gain=8.0),
+        "zeroed-masked": LONG.but(dim=128, mask="1hqk", mask_block=256, dropout=0.1),
+        "zeroed-keyless-rows": Case(queries=4500, keys=4100, heads=1, dim=128, causal=True),
+        "zeroed-d192": Case(queries=1100, dim=192, value_dim=128, causal=True, dropout=0.1),
+        "zeroed-d256": Case(pack=(1500, 0, 100), heads=4, kv_heads=2, dim=256),
+        "heads-in-one-item": Case(batch=8, queries=520, heads=14, kv_heads=7, dim=128, causal=True, dropout=0.1),
+        "head-by-head": Case(batch=8, queries=520, heads=14, kv_heads=7, window=(150, 10), deterministic=True),
+        "sharp": SHARP.but(dtype=torch.float16),
+        "sharp-dropout": SHARP.but(dropout=0.2),
+        "sharp-softcap": SHARP.but(softcap=50.0),
+        "sharp-softcap-d256": SHARP.but(softcap=50.0, dim=256),
+        "sharp-softcap-d192": SHARP.but(softcap=50.0, dim=192, value_dim=128),
+        "alibi-ahead": SHARP.but(alibi="h", align="top_left", gain=1.0, heads=8),
+        "around-the-huge-limit": SHARP.but(gain=250.0),
+    }
+)
+def test_rarer_paths(case, target):
+    check(case, target)
