@@ -1,30 +1,39 @@
 add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp order.cpp passes.cpp prepare.cu round_sums.cu
                                     tensor_map.cpp)
 
-# One small file for each kernel, so that they compile side by side.
-foreach(pass forward backward query_gradient)
-  foreach(type bfloat16 float16)
-    foreach(heads "32;32" "64;64" "128;128" "192;128" "256;256")
-      list(GET heads 0 key_dim)
-      list(GET heads 1 value_dim)
-      foreach(variant plain dropout general)
-        # As head_class_of and has_query_pass in shapes.hpp have it.
-        if((key_dim EQUAL 32 AND variant STREQUAL "general")
-           OR (pass STREQUAL "query_gradient" AND (key_dim LESS 256 OR variant STREQUAL "general")))
-          continue()
-        endif()
-        set(file "${CMAKE_CURRENT_BINARY_DIR}/${pass}_${type}_${key_dim}_${variant}.cu")
-        file(CONFIGURE OUTPUT "${file}" @ONLY CONTENT [[
-#define CLEARHEAD_PASS_@pass@
-#define CLEARHEAD_TYPE @type@
-#define CLEARHEAD_KEY_DIM @key_dim@
-#define CLEARHEAD_VALUE_DIM @value_dim@
-#define CLEARHEAD_VARIANT @variant@
-#include "backends/hopper/instance.cu"
-]])
-        target_sources(clearhead_hopper PRIVATE "${file}")
-      endforeach()
+# Reading the headers takes three times as long as compiling a kernel, so kernels share files.
+function(add_kernels name pass heads types variants)
+  set(instances)
+  foreach(variant IN LISTS variants)
+    foreach(type IN LISTS types)
+      string(APPEND instances "CLEARHEAD_INSTANTIATE(DType::${type}, ${heads}, Variant::${variant})\n")
     endforeach()
+  endforeach()
+  set(file "${CMAKE_CURRENT_BINARY_DIR}/${name}.cu")
+  file(CONFIGURE OUTPUT "${file}" @ONLY CONTENT [[
+#define CLEARHEAD_PASS_@pass@
+#include "backends/hopper/instance.cu"
+namespace clearhead::detail::hopper {
+@instances@}
+]])
+  target_sources(clearhead_hopper PRIVATE "${file}")
+endfunction()
+
+# As head_class_of and has_query_pass in shapes.hpp have it.
+set(types bfloat16 float16)
+foreach(heads "32, 32" "64, 64" "128, 128" "192, 128" "256, 256")
+  string(REGEX MATCH "^[0-9]+" key_dim "${heads}")
+  set(variants plain dropout)
+  if(key_dim EQUAL 256)
+    add_kernels(query_gradient_${key_dim} query_gradient "${heads}" "${types}" "${variants}")
+  endif()
+  if(key_dim GREATER 32)
+    list(APPEND variants general)
+  endif()
+  add_kernels(backward_${key_dim} backward "${heads}" "${types}" "${variants}")
+  # nvcc emits other code for the forward's variants when they share a file; the published times are of this code.
+  foreach(variant IN LISTS variants)
+    add_kernels(forward_${key_dim}_${variant} forward "${heads}" "${types}" ${variant})
   endforeach()
 endforeach()
 

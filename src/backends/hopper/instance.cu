@@ -1,4 +1,4 @@
-// One attention kernel. The build compiles this file once for each pass, type, head class and variant.
+// The attention kernels of one pass. CMakeLists.txt writes the files that include this one and instantiate them.
 
 #include "backends/hopper/kernels.hpp"
 
@@ -28,8 +28,6 @@ Kernel describe() {
 template <DType kType>
 using Element = std::conditional_t<kType == DType::bfloat16, __nv_bfloat16, __half>;
 
-#define CLEARHEAD_INSTANCE DType::CLEARHEAD_TYPE, CLEARHEAD_KEY_DIM, CLEARHEAD_VALUE_DIM, Variant::CLEARHEAD_VARIANT
-
 #if defined(CLEARHEAD_PASS_forward)
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel forward_kernel(TileShape tile) {
@@ -43,21 +41,21 @@ Kernel forward_kernel(TileShape tile) {
   constexpr TileShape kUsual = usual_forward_tile({kKeyDim, kValueDim}, kVariant);
   return describe<Forward<T, kKeyDim, kValueDim, kVariant, kUsual.queries, kUsual.keys>, ForwardArguments>();
 }
-template Kernel forward_kernel<CLEARHEAD_INSTANCE>(TileShape);
+#define CLEARHEAD_INSTANTIATE(...) template Kernel forward_kernel<__VA_ARGS__>(TileShape);
 
 #elif defined(CLEARHEAD_PASS_backward)
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel backward_kernel() {
   return describe<Backward<Element<kType>, kKeyDim, kValueDim, kVariant>, BackwardArguments>();
 }
-template Kernel backward_kernel<CLEARHEAD_INSTANCE>();
+#define CLEARHEAD_INSTANTIATE(...) template Kernel backward_kernel<__VA_ARGS__>();
 
 #else
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel query_gradient_kernel() {
   return describe<QueryGradient<Element<kType>, kKeyDim, kVariant>, BackwardArguments>();
 }
-template Kernel query_gradient_kernel<CLEARHEAD_INSTANCE>();
+#define CLEARHEAD_INSTANTIATE(...) template Kernel query_gradient_kernel<__VA_ARGS__>();
 #endif
 
 }  // namespace clearhead::detail::hopper

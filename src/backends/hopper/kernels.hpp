@@ -11,7 +11,7 @@ struct Kernel {
   int shared_bytes;
 };
 
-// Each combination is compiled on its own, from instance.cu.
+// Defined in instance.cu.
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel forward_kernel(TileShape tile);
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
