@@ -10,6 +10,7 @@ option(CLEARHEAD_WITH_AMPERE "Build the ampere backend (with CUDA)" ON)
 option(CLEARHEAD_WITH_CUDNN "Build the cudnn backend (with the ampere backend)" ON)
 option(CLEARHEAD_WITH_CPU "Build the cpu backend" ON)
 option(CLEARHEAD_WITH_TORCH "Build the Python package" ON)
+option(CLEARHEAD_WITH_AUTOGRAD_NODE "Build the C++ autograd node (with the Python package)" ON)
 option(CLEARHEAD_WITH_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 
 if(CLEARHEAD_WITH_CUDA)

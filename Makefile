@@ -91,7 +91,8 @@ wheel:
 	CXX="$${CXX:-c++}" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(VENV_PYTHON)" -m build --wheel --no-isolation \
 	  --skip-dependency-check -C build-dir="$(BUILD)-wheel" -C cmake.define.CLEARHEAD_WITH_CUDA=$(CUDA) \
 	  --outdir build/wheel-untagged
-	"$(VENV_PYTHON)" -m auditwheel repair --exclude libtorch_cpu.so --patcher none -w dist build/wheel-untagged/*.whl
+	"$(VENV_PYTHON)" -m auditwheel repair --exclude libtorch_cpu.so --exclude libc10.so --patcher none -w dist \
+	  build/wheel-untagged/*.whl
 
 test-wheel: wheel
 	"$(VENV_PYTHON)" tools/check_wheel.py dist/clearhead-*.whl

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clearhead import _direct, _operators
+from clearhead import _observers, _operators
 from clearhead._capture_file import LISTED, MOST_LISTED_VALUES, TENSORS, TensorRecord, write_capture
 from clearhead._capture_nan import inputs_are_finite, results_with_nan
 from clearhead._explain import plan_of
@@ -196,6 +196,6 @@ def start() -> None:
             f"clearhead: CLEARHEAD_CAPTURE is '{directory}', which cannot be made ({error.strerror}). Name a directory."
         ) from None
     settings.directory, settings.with_values = directory, word in ("1", "true", "yes", "on")
-    _direct.disable()
+    _observers.observe_always()
     for pass_name, dispatch_key in itertools.product(_RESULTS, ("CPU", "CUDA")):
         _watch(pass_name, dispatch_key)

@@ -27,15 +27,20 @@ _DEFAULTS = tuple(argument.default_value for argument in forward._schema.argumen
 Results = tuple[Tensor, Tensor, Tensor, Tensor]  # out, lse, the saved statistics, max_logit
 
 
-def raise_with_type(error: RuntimeError) -> NoReturn:
+def typed_error(message: str) -> Exception | None:
     """Gives errors their types back, which do not survive the way from C++ in every PyTorch."""
-    message = str(error)
     if message.startswith("clearhead: "):
-        raise ValueError(message) from None
+        return ValueError(message)
     if message.startswith(("CUDA out of memory", "CPU out of memory")):
-        raise torch.OutOfMemoryError(message) from None
+        return torch.OutOfMemoryError(message)
     if message.startswith("UserWarning: clearhead: "):
-        raise UserWarning(message.removeprefix("UserWarning: ")) from None
+        return UserWarning(message.removeprefix("UserWarning: "))
+    return None
+
+
+def raise_with_type(error: RuntimeError) -> NoReturn:
+    if typed := typed_error(str(error)):
+        raise typed from None
     raise error
 
 

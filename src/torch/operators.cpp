@@ -8,6 +8,7 @@
 #include "core/views.hpp"
 #include "runtime/failures.hpp"
 #include "runtime/reports.hpp"
+#include "torch/direct_schema.hpp"
 #include "torch/pass.hpp"
 #include "torch/stack.hpp"
 
@@ -211,13 +212,6 @@ void pack_options(StableIValue* stack) {
   std::memcpy(packed.view().data, &options, sizeof(options));
   stack[0] = packed.boxed();
 }
-
-constexpr std::string_view kDirectSchema = "Tensor options, Tensor q, Tensor k, Tensor v";
-
-/// Only the overloads named "with_extras" take these, since even an absent argument costs time.
-constexpr std::string_view kExtraSchema =
-    "int max_seqlen_hint, Tensor? cu_seqlens_q, Tensor? cu_seqlens_kv, Tensor? lengths_q, Tensor? lengths_kv, "
-    "Tensor? mask, Tensor? seed";
 
 struct DirectInputs {
   StackReader& stack;

@@ -22,7 +22,7 @@ def watch(tmp_path, monkeypatch):
     """Turns captures on in this process, and gives a function that lists them."""
     monkeypatch.setattr(_capture, "_numbers", itertools.count(1))
     monkeypatch.setattr(_capture, "settings", _capture.Settings(None))
-    monkeypatch.setattr("clearhead._direct._enabled", True)  # restored afterwards
+    monkeypatch.setattr("clearhead._observers._always", False)  # restored afterwards
     monkeypatch.setenv("CLEARHEAD_CAPTURE", str(tmp_path / "captures"))
     with torch.library._scoped_library("clearhead", "FRAGMENT") as library:
         monkeypatch.setattr(_capture, "_library", library)
