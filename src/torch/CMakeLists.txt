@@ -18,26 +18,7 @@ target_link_options(clearhead_torch PRIVATE LINKER:--no-undefined LINKER:--exclu
 set_target_properties(clearhead_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}" SKIP_BUILD_RPATH ON)
 
 if(CLEARHEAD_WITH_AUTOGRAD_NODE)
-  # The name says which PyTorch it fits, so that no other loads it; see _direct_node.py.
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${torch_package}/version.py")
-  file(READ "${torch_package}/version.py" versions)
-  string(REGEX REPLACE ".*\n__version__ = '([^']*)'.*" "\\1" torch_version "${versions}")
-  string(REGEX REPLACE ".*\ngit_version = '([^']*)'.*" "\\1" torch_commit "${versions}")
-  string(SUBSTRING "${torch_commit}" 0 8 torch_commit)
-  find_library(c10_library c10 HINTS "${torch_package}/lib" NO_CACHE REQUIRED)
-
-  add_library(clearhead_autograd MODULE autograd_node.cpp)
-  target_include_directories(clearhead_autograd SYSTEM PRIVATE "${torch_package}/include")
-  target_include_directories(clearhead_autograd PRIVATE "${PROJECT_SOURCE_DIR}/src")
-  target_compile_options(clearhead_autograd PRIVATE -Wall -Wextra -Wshadow)
-  target_link_libraries(clearhead_autograd PRIVATE "${CLEARHEAD_TORCH_LIBRARY}" "${c10_library}")
-  target_link_options(clearhead_autograd PRIVATE LINKER:--no-undefined LINKER:-z,now)
-  set_target_properties(clearhead_autograd PROPERTIES OUTPUT_NAME "clearhead_autograd-${torch_version}-${torch_commit}"
-                        LIBRARY_OUTPUT_DIRECTORY "${package}" SKIP_BUILD_RPATH ON)
-  add_dependencies(clearhead_torch clearhead_autograd)
-  if(SKBUILD)
-    install(TARGETS clearhead_autograd LIBRARY DESTINATION clearhead)
-  endif()
+  include(AutogradNode.cmake)
 endif()
 
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/python/clearhead"

@@ -6,13 +6,27 @@ import pytest
 import torch
 from steps import assert_same, randn, step
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import clearhead
+from clearhead import _direct, _direct_node
 
 attend = functools.partial(clearhead.attention, layout="bshd", deterministic=True)
+
+
+@pytest.fixture(autouse=True, params=["C++", "Python"])
+def node_name(request, monkeypatch):
+    """Runs each test with either autograd node, and gives a part of that node's name."""
+    if request.param == "Python":
+        monkeypatch.setattr(_direct_node, "in_use", _direct_node.IN_PYTHON)
+    elif _direct_node.in_use.language != "C++":
+        pytest.skip("could not load the C++ autograd node, which needs a build against this PyTorch")
+    _direct._parse.cache_clear()
+    yield {"C++": "clearhead::Attention", "Python": "_DirectAttentionBackward"}[request.param]
+    _direct._parse.cache_clear()
 
 
 class Dispatches(TorchDispatchMode):
@@ -40,7 +54,7 @@ def examples(device):
 
 
 @pytest.mark.parametrize("example", ["plain", "empty", "packed", "masked"])
-def test_either_way_in_either_pass_gives_the_same_bits(example, target):
+def test_either_way_in_either_pass_gives_the_same_bits(example, target, node_name):
     shape, options = examples(target.device)[example]
     function = functools.partial(attend, backend=target.backend, **options)
     inputs = [randn(*shape, device=target.device) for _ in range(3)]
@@ -50,7 +64,7 @@ def test_either_way_in_either_pass_gives_the_same_bits(example, target):
     assert_same(step(function, *inputs), expected)
 
     out = function(*inputs)
-    assert type(out.grad_fn).__name__ == "_DirectAttentionBackward"
+    assert node_name in out.grad_fn.name()
     direct = torch.autograd.grad(out, inputs, out.detach(), retain_graph=True)
     with Dispatches() as backward_only:
         assert_same(torch.autograd.grad(out, inputs, out.detach()), direct)
@@ -97,3 +111,63 @@ def test_compiled_autograd_traces_the_backward_of_an_eager_forward():
     loss = attend(*inputs).sum()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         assert_same(torch.autograd.grad(loss, inputs), expected)
+
+
+def test_an_error_in_the_backward_keeps_its_type():
+    q, starts = randn(9, 2, 16, device="cpu"), torch.tensor([0, 4, 9])
+    out = attend(q, q, q, layout="thd", cu_seqlens_q=starts)
+    starts.data[1] = 99  # unseen by autograd
+    with pytest.raises(ValueError, match=r"^clearhead: cu_seqlens_q"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("changed", ["k", "starts", "out"])
+def test_a_saved_tensor_may_not_change(changed):
+    q = randn(9, 2, 16, device="cpu")
+    tensors = {"k": q.clone(), "starts": torch.tensor([0, 4, 9])}
+    tensors["out"] = attend(q, tensors["k"], q, layout="thd", cu_seqlens_q=tensors["starts"])
+    tensors[changed].mul_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        tensors["out"].sum().backward()
+
+
+def test_only_the_inputs_that_ask_get_gradients():
+    q, k, v = (randn(1, 9, 2, 16, device="cpu") for _ in range(3))
+    assert_same(step(attend, q.detach(), k, v.detach())[1], step(attend, q, k, v)[2])
+
+
+def test_a_second_derivative_is_refused_and_never_zero():
+    q = randn(1, 9, 2, 16, device="cpu")
+    (gradient,) = torch.autograd.grad(attend(q, q, q).sum(), q, create_graph=True)
+    assert_same(gradient, torch.autograd.grad(attend(q, q, q).sum(), q)[0])
+    with pytest.raises(RuntimeError, match="clearhead: "):
+        gradient.sum().backward()
+
+
+def test_a_batch_of_gradients_is_each_of_them():
+    q = randn(1, 9, 2, 16, device="cpu")
+    out = attend(q, q, q)
+    upstream = torch.randn(3, *out.shape, dtype=out.dtype)
+
+    def gradient(grad_out):
+        return torch.autograd.grad(out, q, grad_out, retain_graph=True)[0]
+
+    expected = torch.stack([gradient(grad_out) for grad_out in upstream])
+    assert_same(torch.vmap(gradient)(upstream), expected)
+    assert_same(torch.autograd.grad(out, q, upstream, is_grads_batched=True)[0], expected)
+
+
+def test_a_graph_frees_its_inputs():
+    q = randn(1, 9, 2, 16, device="cpu")
+    k = q.detach().clone()
+    storage = StorageWeakRef(k.untyped_storage())
+    out = attend(q, k, q)
+    del k
+    assert not storage.expired()
+    del out
+    assert storage.expired()
+
+
+def test_another_pytorch_does_not_load_the_compiled_node(monkeypatch):
+    monkeypatch.setattr(torch.version, "git_version", "0" * 40)
+    assert _direct_node._load_compiled() is None

@@ -29,6 +29,10 @@ def _fact_lines(facts: Facts) -> Iterator[tuple[str, str]]:
     found, driver = facts["versions"], facts["driver"]
     yield "Clearhead", f"{found['clearhead']} in {facts['location']}"
     yield "PyTorch", f"{found['torch']} on Python {found['python']}"
+    if facts["autograd_node"] == "C++":
+        yield "autograd", "in C++"
+    else:
+        yield "autograd", "in Python; building Clearhead against this PyTorch saves host time"
     yield "CUDA", found["cuda"] or "none in this PyTorch"
     yield "driver", f"{driver['version'] or 'unknown'}, for CUDA up to {driver['cuda']}" if driver else "none"
     for copy in facts["cudnn"]["copies"]:

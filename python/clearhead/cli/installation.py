@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import clearhead
+from clearhead import _direct_node
 from clearhead._versions import cudnn_release, driver_release, variables, versions
 from clearhead.cli.isolation import first_line
 
@@ -131,6 +132,7 @@ def inspect() -> dict[str, Any]:
     return {
         "versions": versions(torch.device("cpu")) | {"cuda": torch.version.cuda},
         "location": str(Path(clearhead.__file__).parent),
+        "autograd_node": _direct_node.in_use.language,
         "threads": torch.get_num_threads(),
         "host_memory": host_memory(),
         "driver": _driver(),
