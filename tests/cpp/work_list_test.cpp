@@ -57,6 +57,39 @@ TEST(WorkList, GivesEachUnitItsRanksInOrder) {
   }
 }
 
+TEST(WorkList, InTwoPartsGivesEachUnitItsRanksInOrderAndTheLeadingHeadsFirst) {
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 500; ++trial) {
+    const gpu::TwoPartList list{{.heads = draw(random, 1, 9),
+                                 .section_items = draw(random, 0, 300),
+                                 .last_section_items = draw(random, 0, 300),
+                                 .bands = draw(random, 1, 9)},
+                                draw(random, 0, 5)};
+    std::vector<gpu::Run> run_of_item;
+    std::map<std::pair<int, int>, int> expected;
+    for (int sequence = 0, runs = draw(random, 1, 4); runs > 0; --runs) {
+      gpu::Run run{static_cast<int>(run_of_item.size()), sequence, draw(random, 1, 4), draw(random, 1, 20), 0};
+      run.last_width = list.rest.last_width(run, draw(random, 0, 2000));
+      run_of_item.resize(run.first_item + run.sequences * run.tiles * list.rest.heads, run);
+      for (; sequence < run.first_sequence + run.sequences; ++sequence) {
+        for (int head = 0; head < list.leading_heads + list.rest.heads; ++head) expected[{sequence, head}] = run.tiles;
+      }
+    }
+
+    const auto run_with = [&](int item) { return run_of_item.at(item); };
+    const auto count = static_cast<int>(run_of_item.size());
+    const int leading = list.leading_items(count);
+    std::map<std::pair<int, int>, int> next_rank;
+    for (int item = 0; item < leading + count; ++item) {
+      const gpu::WorkPlace place =
+          item < leading ? list.locate_leading(item, run_with) : list.locate_rest(item - leading, run_with);
+      ASSERT_EQ(place.head < list.leading_heads, item < leading);
+      ASSERT_EQ(place.rank, (next_rank[{place.sequence, place.head}]++));
+    }
+    EXPECT_EQ(next_rank, expected);
+  }
+}
+
 TEST(WorkList, OnlyTheFirstRunWastesMore) {
   for (int tiles = 1; tiles < gpu::kFirstRunTiles; ++tiles) ASSERT_GT(gpu::run_of(tiles), 0);
   EXPECT_EQ(gpu::run_of(gpu::kFirstRunTiles), 0);

@@ -304,6 +304,13 @@ def test_bad_packed_lengths(name, values, message, target):
     assert_refused_or_nan(call, target, message)
 
 
+@pytest.mark.backends("hopper")
+def test_bad_packed_lengths_of_a_problem_that_fills_the_gpu(target):
+    call = Case(pack=(1000, 1100), heads=16, causal=True).build(target.device)
+    call.keywords["cu_seqlens_q"][1] = 2101
+    assert_refused_or_nan(call, target, "cu_seqlens_q")
+
+
 @pytest.mark.sanitizer
 @named({"training": Case(queries=140, mask="b1qk", bias="1hqk"), "decoding": Case(queries=1, keys=4096, dim=128)})
 def test_bad_padded_lengths(case, target):

@@ -36,12 +36,8 @@ __device__ void list_sequences(const WorkList& list, Run (&runs)[kRuns], ForEach
     first.first_sequence = sum_of_earlier_lanes(first.sequences + second.sequences);
     second.first_item = first.first_item + first_items;
     second.first_sequence = first.first_sequence + first.sequences;
-    // Capped so that the sum fits. Any run that costs this much leaves the earlier ones no last section.
-    const auto cost = [](int items, int tiles) {
-      return static_cast<int>(lesser<int64_t>(int64_t{items} * tiles, 1 << 24));
-    };
-    const int second_cost = cost(second_items, second.tiles);
-    const int both_cost = cost(first_items, first.tiles) + second_cost;
+    const int second_cost = capped_cost(second_items, second.tiles);
+    const int both_cost = capped_cost(first_items, first.tiles) + second_cost;
     const int later_cost = __reduce_add_sync(~0U, both_cost) - sum_of_earlier_lanes(both_cost) - both_cost;
     first.last_width = list.last_width(first, later_cost + second_cost);
     second.last_width = list.last_width(second, later_cost);

@@ -28,6 +28,12 @@ CLEARHEAD_HOST_DEVICE int run_of(int tiles) {
   return kRuns - 1 - lesser(size_class, kRuns - 1);
 }
 
+/// The cost of items of this many tiles each, capped so that a sum of kRuns fits. Any run that costs this much leaves
+/// the earlier ones no last section.
+CLEARHEAD_HOST_DEVICE int capped_cost(int items, int tiles) {
+  return static_cast<int>(lesser<int64_t>(int64_t{items} * tiles, 1 << 24));
+}
+
 struct alignas(16) Run {
   int first_item;
   int first_sequence;  // in the sorted order
@@ -44,6 +50,7 @@ struct ListedSequence {
 struct WorkCounter {
   int items;
   int next_item;
+  int leading_items;  // of a TwoPartList
 };
 
 /// In the workspace. A problem that is not ragged has no runs here.
@@ -120,6 +127,34 @@ struct WorkList {
     offset -= passed * ranks;
     const int unit = first_unit + passed + offset % width;
     return {run.first_sequence + unit / heads, unit % heads, first_rank + offset / width};
+  }
+};
+
+/// Takes the leading heads of all sequences first, and then the other heads. The table is that of `rest`, and
+/// run_with(item) gives the run that holds one of its items.
+struct TwoPartList {
+  WorkList rest;
+  int leading_heads = 0;
+
+  /// How many leading items go with this many of the rest.
+  CLEARHEAD_HOST_DEVICE int leading_items(int rest_items) const { return rest_items / rest.heads * leading_heads; }
+
+  template <class RunWith>
+  CLEARHEAD_HOST_DEVICE WorkPlace locate_leading(int item, RunWith run_with) const {
+    Run run = run_with(item / leading_heads * rest.heads);
+    run.first_item = leading_items(run.first_item);
+    run.last_width = 0;
+    WorkList leading = rest;
+    leading.heads = leading_heads;
+    return leading.locate(run, item);
+  }
+
+  /// `item` counts from the first of the rest.
+  template <class RunWith>
+  CLEARHEAD_HOST_DEVICE WorkPlace locate_rest(int item, RunWith run_with) const {
+    WorkPlace place = rest.locate(run_with(item), item);
+    place.head += leading_heads;
+    return place;
   }
 };
 

@@ -162,6 +162,7 @@ struct BackwardArguments : CommonArguments {
   int heads_per_item;
   gpu::WorkCounter* counters;  // the table's, or with no table one for each block
   QuerySources sources;
+  Overlap overlap;
 };
 
 }  // namespace clearhead::detail::hopper

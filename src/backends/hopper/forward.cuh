@@ -79,15 +79,16 @@ struct Forward {
     __syncthreads();
     cudaTriggerProgrammaticLaunchCompletion();
 
-    if (warp < 4) {
+    // This order puts the code that runs first at the start of the kernel.
+    if (warp >= 4) {
+      grow_registers<kComputeRegisters>();
+      compute(warp / 4 - 1, warp - 4);
+    } else {
       shrink_registers<kSupportRegisters>();
       if (warp == 0) schedule(shared.items, arguments, {kQueries, kKeys});
       if (warp == 1) load_queries_and_keys();
       if (warp == 2) load_values();
       if (warp == 3 && loads_bias) load_bias();
-    } else {
-      grow_registers<kComputeRegisters>();
-      compute(warp / 4 - 1, warp - 4);
     }
   }
 

@@ -23,6 +23,15 @@ ReachLimits reach_limits(const Params& params, HeadClass heads) {
   return {256, heads.key_dim == 128 ? 2048 : 4096};
 }
 
+int64_t key_tiles(const Params& params, int tile_keys) {
+  return int64_t{params.packed ? 1 : params.batch} * ceil_div(params.keys.rows, tile_keys);
+}
+
+/// To keep the GPU full: about two for each block.
+int64_t enough_items(const Machine& machine) {
+  return 15 * machine.multiprocessors / 8;
+}
+
 }  // namespace
 
 void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& workspace) {
@@ -44,10 +53,9 @@ Summing summing_for(const Params& params) {
 }
 
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine) {
-  const int64_t key_tiles = int64_t{params.packed ? 1 : params.batch} * ceil_div(params.keys.rows, shape.keys);
-  const int64_t enough = 15 * machine.multiprocessors / 8;
+  const int64_t items = key_tiles(params, shape.keys) * params.keys.heads;
   for (int splits = 1; splits < params.group(); ++splits) {
-    if (params.group() % splits == 0 && key_tiles * params.keys.heads * splits >= enough) return splits;
+    if (params.group() % splits == 0 && items * splits >= enough_items(machine)) return splits;
   }
   return params.group();
 }
@@ -80,6 +88,21 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
           .section_items = lag * machine.multiprocessors / steps_per_tile,
           .last_section_items = (steps <= 16 ? 1 : 2) * machine.multiprocessors,
           .bands = steps <= 32 ? 1 : 4};
+}
+
+Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine) {
+  // Lengths and masks may leave the backward too little work to cover the rest, and so may starts that say nothing.
+  if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr || params.mask.data != nullptr) {
+    return {};
+  }
+  const int reach = lesser(typical_reach(params), has_slot_for_every_token(params) ? 256 : kMaxRows);
+  const int64_t items = key_tiles(params, work.tile_rows) * work.heads;
+  if (reach <= 128 || work.heads < 2 || items < enough_items(machine)) return {};
+
+  // The leading items have to last until the others are prepared.
+  int parts = reach >= 1024 ? 8 : reach >= 512 ? 4 : 2;
+  while (parts > 2 && items / parts < enough_items(machine)) parts /= 2;
+  return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, 4)};
 }
 
 bool items_stand_alone(const Params& params, const gpu::WorkList& work, int head_splits, const Machine& machine) {

@@ -29,6 +29,15 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
 /// writes the QueryBlocks itself and needs no table, which saves launching a kernel.
 bool items_stand_alone(const Params& params, const gpu::WorkList& work, int head_splits, const Machine& machine);
 
+/// The kernel before the backward is bound by memory, and the backward by its products. So in a large problem the
+/// former prepares only the leading heads with the whole GPU, and the others on a part of it while the backward begins.
+struct Overlap {
+  int leading_heads = 0;    // as the work list counts heads; 0 if the kernels do not overlap
+  int multiprocessors = 0;  // that prepare the others
+};
+
+Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine);
+
 void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& workspace);
 
 }  // namespace clearhead::detail::hopper

@@ -57,7 +57,10 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   arguments.summing = summing_for(params);
   arguments.work = key_work(params, shape, splits, arguments.summing, machine);
   const bool alone = items_stand_alone(params, arguments.work, splits, machine);
-  if (!alone) place_tables(arguments.work, params, workspace);
+  if (!alone) {
+    place_tables(arguments.work, params, workspace);
+    arguments.overlap = overlap_for(params, arguments.work, machine);
+  }
   arguments.counters =
       alone ? workspace.take<gpu::WorkCounter>(arguments.work.most_items(params)) : arguments.work.table;
   arguments.places = workspace.take<gpu::WorkPlace>(arguments.work.most_numbers(params));

@@ -1,5 +1,6 @@
 #include "backends/gpu/launch.hpp"
 #include "backends/gpu/unused_rows.cuh"
+#include "backends/gpu/warp_list.cuh"
 #include "backends/gpu/work_list.cuh"
 #include "backends/hopper/prepare.hpp"
 #include "backends/hopper/query_blocks.cuh"
@@ -9,6 +10,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
+
+/// With an Overlap, a block takes a whole multiprocessor, so that those which go on leave the others to the backward.
+constexpr int kOverlapThreads = 1024;
 
 /// The first blocks of both kernels: one builds the work list, and the others fill.
 int listing_blocks(const Params& params, const Machine& machine) {
@@ -21,20 +25,38 @@ int listing_blocks(const Params& params, const Machine& machine) {
   return 1 + static_cast<int>(lesser<int64_t>(row_blocks, machine.multiprocessors));
 }
 
-template <class Tensors>
-__device__ void list_and_fill(const Params& params, const gpu::WorkList& work, const Tensors& tensors, int blocks) {
-  const bool few = params.ragged() && params.batch <= kThreads;
-  if (few && blockIdx.x == 0) {
+// These kernels are short, and their code is seldom in a cache. So their rare parts are kept out of line.
+
+__device__ __noinline__ void build_any_list(const Params& params, const gpu::WorkList& work) {
+  gpu::build_work_list(params, work, gpu::block_checks_lengths(params));
+}
+
+/// A whole block calls this.
+__device__ void build_list(const Params& params, const gpu::WorkList& work) {
+  if (work.sorted == nullptr) {
+    gpu::build_work_list(params, work, true);
+  } else if (gpu::fits_a_warp(params)) {
+    if (threadIdx.x < 32) gpu::build_work_list_in_warp(params, work);
+  } else if (params.batch <= blockDim.x) {
     gpu::build_short_work_list(params, work);
-    return;
+  } else {
+    build_any_list(params, work);
   }
+}
+
+template <class Tensors>
+__device__ __noinline__ void fill_rows(const Params& params, const Tensors& tensors, bool valid, int blocks) {
+  const auto warps = static_cast<int>(blockDim.x / 32);
+  const gpu::WarpShare share{static_cast<int>((blockIdx.x - 1) * warps + threadIdx.x / 32), (blocks - 1) * warps};
+  gpu::fill_unused_results(params, tensors, valid, share);
+}
+
+/// The listing blocks after the first call this.
+template <class Tensors>
+__device__ void fill_unused(const Params& params, const Tensors& tensors, int blocks) {
   const bool valid = gpu::block_checks_lengths(params);
-  if (blockIdx.x == 0) {
-    gpu::build_work_list(params, work, valid);
-  } else if (!valid || gpu::has_unused_rows(params.queries, params.batch) ||
-             gpu::has_unused_rows(params.keys, params.batch)) {
-    const gpu::WarpShare share{static_cast<int>((blockIdx.x - 1) * kWarps + threadIdx.x / 32), (blocks - 1) * kWarps};
-    gpu::fill_unused_results(params, tensors, valid, share);
+  if (!valid || gpu::has_unused_rows(params.queries, params.batch) || gpu::has_unused_rows(params.keys, params.batch)) {
+    fill_rows(params, tensors, valid, blocks);
   }
 }
 
@@ -47,36 +69,72 @@ struct ForwardJob {
 __global__ void __launch_bounds__(kThreads) prepare_forward_kernel(const __grid_constant__ ForwardJob job) {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
-  list_and_fill(job.params, job.work, job.tensors, gridDim.x);
+  if (blockIdx.x == 0) {
+    build_list(job.params, job.work);
+  } else {
+    fill_unused(job.params, job.tensors, gridDim.x);
+  }
 }
+
+/// The blocks that write the QueryBlocks of some query heads.
+struct Crew {
+  int first_block;
+  int blocks;
+  int warps;  // that take part in each
+  int first_head;
+  int heads;
+};
 
 struct BackwardJob {
   Params params;
   BackwardTensors tensors;
-  gpu::WorkList work;
+  gpu::TwoPartList work;
   gpu::WorkList query_work;
   gpu::WorkPlace* places;
   QueryBlocks blocks;
   Tallies tallies;
   QuerySources sources;
-  int listing_blocks;
-  int numbers;              // of QueryBlocks that the grid covers at once
+  Crew trailing;  // the blocks that fill; they have heads only with an Overlap
+  Crew leading;
   PanelSums zeroed_sums;    // with no panels if the first addition stores
   bool zeroes_blind_tiles;  // as no later kernel will
 };
 
+/// With an Overlap, the backward starts once the first block and the leading ones have called this.
+__device__ void release_leading_items(const BackwardJob& job) {
+  if (job.work.leading_heads == 0) return;
+  __syncthreads();
+  if (threadIdx.x == 0) __threadfence();
+  __syncthreads();
+  cudaTriggerProgrammaticLaunchCompletion();
+}
+
 /// The block that built the work list calls this.
 __device__ void write_places(const BackwardJob& job) {
   __shared__ gpu::Run runs[gpu::kRuns];
-  const bool ragged = job.work.sorted != nullptr;
+  const gpu::WorkList& rest = job.work.rest;
+  const bool ragged = rest.sorted != nullptr;
   __syncthreads();
-  if (ragged && threadIdx.x < gpu::kRuns) runs[threadIdx.x] = job.work.table->runs[threadIdx.x];
-  gpu::Run run = job.work.dense_run(job.params);
-  const int count = ragged ? job.work.table->items : run.sequences * run.tiles * job.work.heads;
+  if (ragged && threadIdx.x < gpu::kRuns) runs[threadIdx.x] = rest.table->runs[threadIdx.x];
+  const gpu::Run dense = rest.dense_run(job.params);
+  const int count = ragged ? rest.table->items : dense.sequences * dense.tiles * rest.heads;
+  const int leading = job.work.leading_items(count);
+  const auto run_with = [&](int item) {
+    if (!ragged) return dense;
+    return runs[last_index_where(gpu::kRuns, [&](int index) { return runs[index].first_item <= item; })];
+  };
   __syncthreads();
-  for (int number = threadIdx.x; number < count; number += kThreads) {
-    if (ragged) run = runs[last_index_where(gpu::kRuns, [&](int index) { return runs[index].first_item <= number; })];
-    job.places[number] = job.work.locate(run, number);
+
+  if (threadIdx.x == 0) {
+    rest.table->items = leading + count;
+    rest.table->leading_items = leading;
+  }
+  for (int item = threadIdx.x; item < leading; item += blockDim.x) {
+    job.places[item] = job.work.locate_leading(item, run_with);
+  }
+  release_leading_items(job);
+  for (int item = threadIdx.x; item < count; item += blockDim.x) {
+    job.places[leading + item] = job.work.locate_rest(item, run_with);
   }
 }
 
@@ -109,7 +167,7 @@ __device__ BlockRows find_rows(const BackwardJob& job, int number) {
     const Sequence sequence = sequence_of(params, index);
     const int first = (number - numbers.first_of(index, sequence.queries.start)) * kBlockColumns;
     const bool used = lengths_valid(params, index) && first >= 0 && first < sequence.queries.length;
-    const TileShape shape{kGroupRows, job.work.tile_rows};
+    const TileShape shape{kGroupRows, job.work.rest.tile_rows};
     return BlockRows{
         {index, sequence.queries.start + first, used ? lesser(sequence.queries.length - first, kBlockColumns) : 0,
          sequence.placement.query_position + first},
@@ -134,36 +192,73 @@ __device__ void write_zeros(const BackwardJob& job, const BlockPlace& place, boo
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 4) prepare_backward_kernel(const __grid_constant__ BackwardJob job) {
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-  if (blockIdx.x < job.listing_blocks) {
-    if (blockIdx.x == 0) write_zero_blocks(job.blocks);
-    list_and_fill(job.params, job.work, job.tensors, job.listing_blocks);
-    if (blockIdx.x == 0) write_places(job);
-    if (blockIdx.x == 0 && job.query_work.table != nullptr) {
-      gpu::build_work_list(job.params, job.query_work, gpu::block_checks_lengths(job.params));
-    }
-    return;
-  }
-  const uint32_t block = blockIdx.x - job.listing_blocks;
-  const int64_t threads = int64_t{gridDim.x - job.listing_blocks} * kThreads;
+__device__ void write_query_blocks(const BackwardJob& job, const Crew& crew) {
+  if (threadIdx.x / 32 >= crew.warps) return;
+  const auto heads = static_cast<uint32_t>(crew.heads);
 #pragma unroll 1
-  for (int64_t tally = int64_t{block} * kThreads + threadIdx.x; tally < job.tallies.size(); tally += threads) {
-    job.tallies.data[tally] = 0;
-  }
-
-  const uint32_t warp = block * kWarps + threadIdx.x / 32;
-  const auto heads = static_cast<uint32_t>(job.params.queries.heads);
-  if (warp / heads >= job.numbers) return;
-#pragma unroll 1
-  for (int number = warp / heads; number < job.blocks.numbers.count; number += job.numbers) {
+  for (uint32_t task = (blockIdx.x - crew.first_block) * crew.warps + threadIdx.x / 32;
+       task < job.blocks.numbers.count * heads; task += crew.blocks * crew.warps) {
+    const auto number = static_cast<int>(task / heads);
+    const int head = crew.first_head + task % heads;
     const BlockRows rows = find_rows(job, number);
     if (rows.past_all) return;
     if (rows.place.rows == 0) continue;
-    write_zeros<T>(job, rows.place, rows.blind, warp % heads);
-    write_query_block<T>(*job.blocks.at(number, warp % heads), job.params, job.sources, rows.place, warp % heads);
+    write_zeros<T>(job, rows.place, rows.blind, head);
+    write_query_block<T>(*job.blocks.at(number, head), job.params, job.sources, rows.place, head);
   }
+}
+
+__device__ __noinline__ void build_query_list(const BackwardJob& job) {
+  build_list(job.params, job.query_work);
+}
+
+/// The leading blocks call this.
+__device__ void zero_tallies(const BackwardJob& job) {
+  const int64_t threads = int64_t{job.leading.blocks} * blockDim.x;
+#pragma unroll 1
+  for (int64_t tally = int64_t{blockIdx.x - job.leading.first_block} * blockDim.x + threadIdx.x;
+       tally < job.tallies.size(); tally += threads) {
+    job.tallies.data[tally] = 0;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kOverlapThreads) prepare_backward_kernel(const __grid_constant__ BackwardJob job) {
+  const bool lists = blockIdx.x == 0;
+  const bool leads = blockIdx.x >= job.leading.first_block;
+  cudaGridDependencySynchronize();
+  if (job.work.leading_heads == 0 || !(lists || leads)) cudaTriggerProgrammaticLaunchCompletion();
+
+  if (lists) {
+    write_zero_blocks(job.blocks);
+    build_list(job.params, job.work.rest);
+    write_places(job);
+    if (job.query_work.table != nullptr) build_query_list(job);
+    return;
+  }
+  if (leads) {
+    zero_tallies(job);
+  } else if (job.params.ragged()) {
+    fill_unused(job.params, job.tensors, job.leading.first_block);
+  }
+  write_query_blocks<T>(job, leads ? job.leading : job.trailing);
+  if (leads) release_leading_items(job);
+}
+
+void assign_crews(BackwardJob& job, const BackwardArguments& arguments, const Machine& machine) {
+  const int heads = job.params.queries.heads;
+  const int64_t numbers = job.blocks.numbers.likely_count();
+  if (arguments.overlap.leading_heads == 0) {
+    const auto blocks = static_cast<int>(ceil_div<int64_t>(numbers * heads, kWarps));
+    job.leading = {listing_blocks(job.params, machine), blocks, kWarps, 0, heads};
+    return;
+  }
+  constexpr int kMostWarps = kOverlapThreads / 32;
+  const int leading_heads = arguments.overlap.leading_heads * arguments.heads_per_item;
+  job.trailing = {1, arguments.overlap.multiprocessors, kMostWarps, leading_heads, heads - leading_heads};
+  const int blocks = greater(machine.multiprocessors - 1 - job.trailing.blocks, 1);
+  const auto warps = static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(numbers * leading_heads, blocks), kMostWarps));
+  job.leading = {1 + job.trailing.blocks, blocks, warps, 0, leading_heads};
 }
 
 }  // namespace
@@ -177,23 +272,26 @@ void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& te
 
 void prepare_backward(const BackwardArguments& arguments, const BackwardTensors& tensors, const Launch& launch) {
   const Params& params = arguments.params;
-  BackwardJob job{params,
-                  tensors,
-                  arguments.work,
-                  arguments.query_work,
-                  arguments.places,
-                  arguments.query_blocks,
-                  arguments.tallies,
-                  arguments.sources,
-                  listing_blocks(params, launch.machine),
-                  arguments.query_blocks.numbers.likely_count(),
-                  arguments.summing == Summing::zeroed ? arguments.grad_q_sums : PanelSums{},
-                  arguments.summing == Summing::finished};
+  BackwardJob job{.params = params,
+                  .tensors = tensors,
+                  .work = {arguments.work, arguments.overlap.leading_heads},
+                  .query_work = arguments.query_work,
+                  .places = arguments.places,
+                  .blocks = arguments.query_blocks,
+                  .tallies = arguments.tallies,
+                  .sources = arguments.sources,
+                  .trailing = {},
+                  .leading = {},
+                  .zeroed_sums = arguments.summing == Summing::zeroed ? arguments.grad_q_sums : PanelSums{},
+                  .zeroes_blind_tiles = arguments.summing == Summing::finished};
+  job.work.rest.heads -= job.work.leading_heads;
+  assign_crews(job, arguments, launch.machine);
   const auto kernel =
       params.dtype == DType::bfloat16 ? prepare_backward_kernel<__nv_bfloat16> : prepare_backward_kernel<__half>;
-  const int64_t row_blocks = ceil_div<int64_t>(int64_t{job.numbers} * params.queries.heads, kWarps);
-  gpu::launch_kernel(reinterpret_cast<const void*>(kernel), {job.listing_blocks + row_blocks, kThreads, 0, true}, job,
-                     launch, "preparing the hopper backward");
+  const int threads = job.work.leading_heads == 0 ? kThreads : kOverlapThreads;
+  gpu::launch_kernel(reinterpret_cast<const void*>(kernel),
+                     {job.leading.first_block + job.leading.blocks, threads, 0, true}, job, launch,
+                     "preparing the hopper backward");
 }
 
 }  // namespace clearhead::detail::hopper

@@ -1,6 +1,7 @@
 // One warp of each persistent block claims work items and hands them to the block's other warps.
 #pragma once
 
+#include "backends/gpu/warp_list.cuh"
 #include "backends/gpu/work_list.cuh"
 #include "backends/hopper/arguments.hpp"
 #include "backends/hopper/sync.cuh"
@@ -50,22 +51,36 @@ __device__ __forceinline__ int next_number(gpu::WorkCounter& counter) {
   return uniform(lane_index() == 0 ? atomicAdd(&counter.next_item, 1) : 0);
 }
 
-/// For tiles of queries. A block's first item is its own, so that a dense problem need not wait for the list.
+/// For tiles of queries. A block's first item is its own, and the list's kernel lets this one start only once the
+/// inputs are ready. So that item has to wait for the list only if the sequences are ragged and do not fit a warp.
 __device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments& arguments, TileShape shape) {
   const gpu::WorkList& list = arguments.work;
+  const Params& params = arguments.params;
   const bool ragged = list.sorted != nullptr;
   bool first = true;
+  acquire_early_inputs();
   const auto claim = [&](WorkItem& item) {
-    for (bool found = false; !found; first = false) {
-      // A dense list's kernel lets this one start only once the inputs are ready.
-      if (ragged || !first || list.table == nullptr) cudaGridDependencySynchronize();
+    for (bool found = false; !found; first = false, found = agreed(found)) {
+      const bool by_lanes = first && gpu::fits_a_warp(params);
+      if (!by_lanes && (ragged || !first || list.table == nullptr)) cudaGridDependencySynchronize();
       if (!first && list.table == nullptr) return false;
       const int number = first ? blockIdx.x : gridDim.x + next_number(*list.table);
-      const gpu::Run run = ragged ? gpu::find_run(*list.table, number) : list.dense_run(arguments.params);
-      if (number - run.first_item >= run.sequences * run.tiles * list.heads) return false;
-      if (lane_index() == 0)
-        found = describe_item(item, list, list.locate(run, number), arguments.params, shape, false);
-      found = uniform(found);
+      gpu::LaneListing own{};
+      if (by_lanes) {
+        own = gpu::list_in_warp(params, list);
+      } else {
+        own.run = ragged ? gpu::find_run(*list.table, number) : list.dense_run(params);
+      }
+      if (static_cast<uint32_t>(number - own.run.first_item) >= own.run.sequences * own.run.tiles * list.heads) {
+        if (by_lanes) continue;
+        return false;
+      }
+      const gpu::WorkPlace place = list.locate(own.run, number);
+      if (by_lanes ? place.sequence == own.position : lane_index() == 0) {
+        const gpu::ListedSequence listed =
+            by_lanes ? gpu::ListedSequence{own.sequence, lane_index()} : listed_sequence(list, params, place.sequence);
+        found = describe_item(item, list, listed, place, params.band, shape, false);
+      }
     }
     return true;
   };
@@ -78,16 +93,25 @@ template <class Follow>
 __device__ __forceinline__ void schedule_listed(ItemQueue& queue, const BackwardArguments& arguments, TileShape shape,
                                                 Follow follow_up) {
   const gpu::WorkList& list = arguments.work;
-  cudaGridDependencySynchronize();
+  if (arguments.overlap.leading_heads == 0) {
+    cudaGridDependencySynchronize();
+  } else {
+    acquire_early_inputs();
+  }
   const auto claim = [&](WorkItem& item) {
     uint32_t block;  // read anew, or ptxas would spill the counter's address
     asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
     gpu::WorkCounter& counter = arguments.counters[list.table == nullptr ? block : 0];
     const int count = counter.items;
+    const int leading = counter.leading_items;
     for (bool found = false; !found; found = agreed(found)) {
       const int number = next_number(counter);
+      if (agreed(number >= leading)) cudaGridDependencySynchronize();
       if (agreed(number >= count)) return false;
-      if (lane_index() == 0) found = describe_item(item, list, arguments.places[number], arguments.params, shape, true);
+      if (lane_index() != 0) continue;
+      const gpu::WorkPlace place = arguments.places[number];
+      found = describe_item(item, list, listed_sequence(list, arguments.params, place.sequence), place,
+                            arguments.params.band, shape, true);
     }
     return true;
   };

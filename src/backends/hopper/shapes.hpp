@@ -65,13 +65,17 @@ constexpr bool has_tall_forward(HeadClass heads, Variant variant) {
   return heads.key_dim == 64 && variant == Variant::plain;
 }
 
+/// Such starts say nothing of the lengths.
+inline bool has_slot_for_every_token(const Params& params) {
+  return params.packed && params.batch >= lesser(params.queries.rows, params.keys.rows);
+}
+
 /// About how many keys a query sees, as far as the host can tell without the lengths.
 inline int typical_reach(const Params& params) {
   const int rows = lesser(params.queries.rows, params.keys.rows);
-  // Starts with a slot for every token say nothing of the lengths.
-  const int length = !params.packed         ? rows
-                     : params.batch >= rows ? lesser(rows, 2048)
-                                            : rows / greater(params.batch, 1);
+  const int length = has_slot_for_every_token(params) ? lesser(rows, 2048)
+                     : params.packed                  ? rows / greater(params.batch, 1)
+                                                      : rows;
   const int span = params.band.chunk != 0 ? lesser(params.band.chunk, length) : length;
   return lesser(params.band.left, span / 2) + lesser(params.band.right, span / 2);
 }

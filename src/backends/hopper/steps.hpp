@@ -44,18 +44,28 @@ CLEARHEAD_HOST_DEVICE void find_steps(WorkItem& item, const Band& band, TileShap
 }
 
 /// Fails for a rank past the sequence's own tiles.
-CLEARHEAD_HOST_DEVICE bool describe_item(WorkItem& item, const gpu::WorkList& list, gpu::WorkPlace place,
-                                         const Params& params, TileShape shape, bool over_keys) {
-  const bool ragged = list.sorted != nullptr;
-  item.sequence = ragged ? list.sorted[place.sequence].sequence : sequence_of(params, place.sequence);
-  item.index = ragged ? list.sorted[place.sequence].index : place.sequence;
+CLEARHEAD_HOST_DEVICE bool describe_item(WorkItem& item, const gpu::WorkList& list, const gpu::ListedSequence& listed,
+                                         gpu::WorkPlace place, const Band& band, TileShape shape, bool over_keys) {
+  item.sequence = listed.sequence;
+  item.index = listed.index;
   item.head = place.head;
   // Under causality the first keys and the last queries cost the most.
   const int tiles = list.tiles_of(item.sequence);
   item.tile = over_keys ? place.rank : tiles - 1 - place.rank;
   if (place.rank >= tiles) return false;
-  find_steps(item, params.band, shape, over_keys);
+  find_steps(item, band, shape, over_keys);
   return true;
+}
+
+CLEARHEAD_HOST_DEVICE gpu::ListedSequence listed_sequence(const gpu::WorkList& list, const Params& params,
+                                                          int position) {
+  if (list.sorted != nullptr) return list.sorted[position];
+  Params dense;  // with no lengths, so that the code for those is left out
+  dense.align = params.align;
+  dense.placements = params.placements;
+  dense.queries.rows = params.queries.rows;
+  dense.keys.rows = params.keys.rows;
+  return {sequence_of(dense, position), position};
 }
 
 /// The key tiles whose items add to a query tile's gradient, before the boolean mask.

@@ -107,6 +107,13 @@ __device__ __forceinline__ void publish_shared_stores() {
   ptx::fence_proxy_async(ptx::space_shared);
 }
 
+/// For a kernel that reads before the one ahead of it has ended: makes visible, to bulk copies too, what that one had
+/// waited for or released when it let this one start.
+__device__ __forceinline__ void acquire_early_inputs() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+  ptx::fence_proxy_async(ptx::space_global);
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
