@@ -89,6 +89,7 @@ __device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments
 
 /// For tiles of keys, whose places an earlier kernel has worked out to keep that code out of the instruction cache.
 /// These items wait for earlier ones, so even the first comes from the counter: a block that is not running holds none.
+/// With an Overlap, only the items after the leading ones wait for that kernel's end.
 template <class Follow>
 __device__ __forceinline__ void schedule_listed(ItemQueue& queue, const BackwardArguments& arguments, TileShape shape,
                                                 Follow follow_up) {
@@ -109,7 +110,9 @@ __device__ __forceinline__ void schedule_listed(ItemQueue& queue, const Backward
       if (agreed(number >= leading)) cudaGridDependencySynchronize();
       if (agreed(number >= count)) return false;
       if (lane_index() != 0) continue;
-      const gpu::WorkPlace place = arguments.places[number];
+      // Past the L1 cache, which may have fetched this place with a leading one, before it was written.
+      const gpu::WorkPlace& listed = arguments.places[number];
+      const gpu::WorkPlace place{__ldcg(&listed.sequence), __ldcg(&listed.head), __ldcg(&listed.rank)};
       found = describe_item(item, list, listed_sequence(list, arguments.params, place.sequence), place,
                             arguments.params.band, shape, true);
     }
