@@ -4,7 +4,8 @@ import random
 
 import pytest
 import torch
-from cases import Case, check, named
+from cases import Case, check, check_call, named, run
+from steps import assert_same
 
 # Rows that see 2048 keys get the tall forward at head size 64, and zeroed sums in the backward.
 LONG = Case(queries=2130, keys=2210, heads=2, kv_heads=1)
@@ -99,18 +100,17 @@ def test_more_sequences_than_tiles(case, target):
 
 # With about two items for each multiprocessor and rows that see over 128 keys, the backward starts on some heads while
 # the kernel before it still prepares the others.
-OVERLAPPED = Case(pack=(700, 0, 130, 1, 1300), heads=17, dim=128, causal=True)
+OVERLAPPED = Case(pack=(390, 0, 130, 1, 260), heads=37, dim=128)
 
 
 @pytest.mark.backends("hopper")
 @named(
     {
         "packed": OVERLAPPED.but(tail=300, sinks=torch.float32, grad_lse=True),
-        "many-sequences": OVERLAPPED.but(pack=(400, 3, 260, 0) * 20, heads=3, dim=64, causal=False, dropout=0.1),
-        "a-slot-for-every-token": OVERLAPPED.but(pack=(1500, 500) + (0,) * 2000, dim=32),
-        "split-heads": OVERLAPPED.but(heads=32, kv_heads=4, deterministic=True),
-        "whole-groups": OVERLAPPED.but(heads=34, kv_heads=17, dim=192, value_dim=128, dtype=torch.float16),
-        "query-pass": OVERLAPPED.but(dim=256, heads=9),
+        "many-sequences": OVERLAPPED.but(pack=(400, 3, 260, 0) * 16, heads=3, dim=64, dropout=0.1),
+        "split-heads": OVERLAPPED.but(pack=(400, 130, 390), heads=32, kv_heads=4, causal=True, deterministic=True),
+        "whole-groups": OVERLAPPED.but(heads=72, kv_heads=36, dim=192, value_dim=128, dtype=torch.float16),
+        "query-pass": OVERLAPPED.but(dim=256, heads=20),
         "keyless-rows": Case(batch=4, queries=900, keys=600, heads=13, dim=128, causal=True),
         "bias": Case(batch=9, queries=400, heads=7, bias="1hqk"),
         "zeroed": Case(batch=2, queries=1030, heads=15, dim=32, softcap=30.0),
@@ -120,13 +120,21 @@ def test_a_backward_that_overlaps_its_preparation(case, target):
     check(case, target)
 
 
+@pytest.mark.backends("hopper")
+def test_an_overlap_with_a_slot_for_every_token(target):
+    call = OVERLAPPED.but(dim=32, deterministic=True).build(target.device)
+    starts = call.keywords["cu_seqlens_q"]
+    slots = torch.cat([starts, starts[-1:].repeat(len(call.q))])
+    assert_same(run(call, target, cu_seqlens_q=slots), check_call(call, target))
+
+
 # Up to 32 sequences, each block of the forward finds its first item from the lengths, and the others in the list.
 @pytest.mark.backends("hopper")
 @pytest.mark.parametrize("sequences", [1, 2, 7, 31, 32, 33])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_first_items_agree_with_the_list(sequences, dim, target):
     draw = random.Random(sequences)
-    pack = tuple(draw.choice([0, 1, 128, 129, 300, 700]) for _ in range(sequences - 1))
+    pack = tuple(draw.choice([0, 1, 128, 129, 300, 400]) for _ in range(sequences - 1))
     check(Case(pack=(*pack, 300), pack_kv=(70, *pack), heads=max(3, 150 // sequences), dim=dim), target)
 
 
