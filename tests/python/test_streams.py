@@ -59,6 +59,18 @@ def test_a_graph_of_the_faster_backward_replays_with_new_lengths(gpu_target):
         torch.testing.assert_close(replay(), run())  # sums in another order may round the other way
 
 
+@pytest.mark.backends("hopper")
+@pytest.mark.parametrize("sequences", [5, 40])
+def test_kernels_that_start_early_never_read_what_the_step_before_left(sequences, gpu_target):
+    qkv, starts = randn(16384, 3, 8, 128, device="cuda"), torch.zeros(sequences + 1, dtype=torch.int32, device="cuda")
+    run = functools.partial(packed_step, qkv, starts, gpu_target.backend, deterministic=True)
+    replay = capture(run)
+    for _ in range(20):
+        starts[1:] = torch.randint(16385, (sequences,), device="cuda").sort().values
+        # With lengths, each kernel waits for the whole of the one before.
+        assert_same(replay(), run(lengths_q=starts.diff()))
+
+
 def test_a_graph_replays_with_a_new_boolean_mask(gpu_target):
     q, mask = randn(2, 384, 2, 64, device="cuda"), torch.ones(384, 384, dtype=torch.bool, device="cuda").tril()
     options = {"layout": "bshd", "mask": mask, "deterministic": True, "backend": gpu_target.backend}
