@@ -91,7 +91,7 @@ def _raise_with_type(message: str) -> None:
 
 
 def _load_compiled() -> Node | None:
-    # src/torch/CMakeLists.txt gives the name.
+    # src/torch/AutogradNode.cmake gives the name.
     binary = Path(__file__).with_name(f"libclearhead_autograd-{torch.__version__}-{torch.version.git_version[:8]}.so")
     try:
         torch.ops.load_library(str(binary))
