@@ -29,6 +29,7 @@ def attention(
     cu_seqlens_kv: Tensor | None = None,
     lengths_q: Tensor | None = None,
     lengths_kv: Tensor | None = None,
+    page_table: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     mask: Tensor | None = None,
@@ -86,7 +87,7 @@ def attention(
         TypeError, ValueError: Naming the argument, its value and the fix.
     """
     # Both in the signature's order, which gives them their names. A dict would add a tenth to a call's host time.
-    tensors = (cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv, mask, bias, alibi_slopes, sinks)
+    tensors = (cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv, page_table, mask, bias, alibi_slopes, sinks)
     options = (layout, causal, chunk, align, scale, softcap, head_offset, sequence_offset, backend)
     traced = is_dynamo_compiling()
     if not traced and bias is sinks is None and return_lse is return_max_logit is False:

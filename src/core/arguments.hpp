@@ -79,7 +79,14 @@ using OptionalView = std::optional<TensorView>;
   PROBLEM(max_seqlen_hint,       int64_t,                    0,                   option)          \
   PROBLEM(spare_multiprocessors, int64_t,                    0,                   option)          \
   PROBLEM(training,              bool,                       true,                context)         \
-  PLANNER(compiled,              bool,                       false,               context)
+  PLANNER(compiled,              bool,                       false,               context)         \
+  PROBLEM(mask_ranges,           OptionalView,               {},                  constant)        \
+  PROBLEM(mask_blocks,           OptionalView,               {},                  constant)        \
+  PROBLEM(mask_cuts,             OptionalView,               {},                  constant)        \
+  PROBLEM(mask_patterns,         OptionalView,               {},                  constant)        \
+  PROBLEM(mask_block_queries,    int64_t,                    1,                   option)          \
+  PROBLEM(mask_block_keys,       int64_t,                    1,                   option)          \
+  PROBLEM(page_table,            OptionalView,               {},                  integers)
 // clang-format on
 
 /// The rows that the first release had, which every exported program gives.

@@ -90,6 +90,36 @@ struct Band {
   int chunk = 0;  // 0 for none; at most kUnbounded
 };
 
+/// A Mask: one list for each key, or for each block of queries, of each sequence and head. masks/view.hpp reads it.
+struct MaskLists {
+  static constexpr int kNoBlock = 0x7FFFFFFF;
+  static constexpr int kWhole = -1;
+  static constexpr int kPatternSize = 128;
+
+  const int* ranges = nullptr;         // [lists, entries, 2]: the queries that see a key
+  const int* blocks = nullptr;         // [lists, entries]: distinct blocks of keys in rising order, then kNoBlock
+  const int* cuts = nullptr;           // optional, like blocks: kWhole, or the pattern of a block of kPatternSize
+  const uint64_t* patterns = nullptr;  // [pattern_count, kPatternSize, 2]: for each query, a bit for each key
+  int64_t batch_stride = 0;            // in lists
+  int64_t head_stride = 0;
+  int sharing_heads = 1;  // consecutive query heads that have the same lists
+  int entries = 0;
+  int block_queries = 1;
+  int block_keys = 1;
+  int pattern_count = 0;
+
+  CLEARHEAD_HOST_DEVICE bool given() const { return ranges != nullptr || blocks != nullptr; }
+};
+
+/// A paged cache. The batch_stride of k and v then leads from page to page, and keys.rows is size * most.
+struct Pages {
+  Integers table;  // [batch, most], whose stride is that between entries; null without paging
+  int64_t batch_stride = 0;
+  int most = 0;
+  int size = 0;
+  int count = 0;  // in the cache
+};
+
 struct DropoutParams {
   double rate = 0;
   const int64_t* seed = nullptr;  // on q's device; set exactly when rate > 0
@@ -108,11 +138,13 @@ struct Params {
   Rows q;
   Rows k;
   Rows v;
+  Pages pages;
 
   Align align = Align::bottom_right;
   const Placement* placements = nullptr;  // [batch] on q's device; null when every sequence is whole
   Band band;
-  ScoreTensor mask;
+  ScoreTensor mask;  // booleans; never beside mask_lists
+  MaskLists mask_lists;
 
   double scale = 1;
   double softcap = 0;  // 0 for none
@@ -128,6 +160,9 @@ struct Params {
 
   /// Query heads for each key head.
   CLEARHEAD_HOST_DEVICE int group() const { return queries.heads / keys.heads; }
+
+  CLEARHEAD_HOST_DEVICE bool masked() const { return mask.data != nullptr || mask_lists.given(); }
+  CLEARHEAD_HOST_DEVICE bool paged() const { return pages.table.data != nullptr; }
 
   /// Whether any lengths have to be read from memory, and so may be invalid or leave rows unused.
   CLEARHEAD_HOST_DEVICE bool ragged() const {
