@@ -1,11 +1,10 @@
-"""Turns an H100's report of `clearhead bench` into the tables and chart of the README and docs/performance.md."""
+"""Turns an H100's benchmark reports into the tables and chart of the README and docs/performance.md."""
 
 from __future__ import annotations
 
 import argparse
-import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from clearhead._files import atomic_writer
@@ -27,7 +26,8 @@ HEADLINES = {
     "models": "Open models' shapes",
 }
 SPREAD = 0.03  # between cards of one model
-GENERATED = re.compile(r"(?<=<!-- benchmarks/report.py writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
+MASK_NAMES = {OURS: "Clearhead", "flex": "FlexAttention", "flex_fa4": "FlexAttention on FA4"}
+RESULTS = ROOT / "benchmarks" / "results"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
@@ -79,6 +79,42 @@ def headline(cases: Sequence[Workload], results: Mapping[str, Measurement]) -> I
     )
 
 
+def mask_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of masks.py."""
+    results, costs = report["cases"], report["costs"]
+    peers = [peer for peer in MASK_NAMES if peer != OURS and any(peer in totals(x) for x in results.values())]
+
+    def row(name: str, result: Measurement) -> list[str]:
+        times, share = totals(result), report["visible"][name]
+        rate = Workload(**report["shapes"][name]).flops() * share / times[OURS] / 1e9
+        theirs = [f"{times[peer]:.2f} ({ratio(result, peer):.2f})" if peer in times else "-" for peer in peers]
+        return [name, f"{share:.1%}", f"{times[OURS]:.2f}", f"{rate:.0f}", *theirs]
+
+    header = ["Mask (forward + backward, ms)", "Visible", "Clearhead", "TFLOP/s", *(MASK_NAMES[x] for x in peers)]
+    means = ["Their time over ours", "", "", "", *(f"**{mean_ratio([*results.values()], x)}**" for x in peers)]
+    yield table(header, [*(row(name, result) for name, result in results.items()), means])
+    ranges, packed = (costs["packed_docs_ms"][name] for name in (OURS, "cu_seqlens"))
+    extra, packed_extra = (reports.size_text(costs[key]) for key in ("extra_bytes", "extra_bytes_with_cu_seqlens"))
+    rows = [
+        ["`packed-docs` written as ranges", f"{ranges:.2f} ms, {ranges / packed:.2f} times its time with `cu_seqlens`"],
+        ["`from_ranges` at 16,384 tokens", f"{costs['from_ranges_ms']:.3f} ms"],
+        [f"A mask of documents over {costs['tokens']:,} tokens", reports.size_text(costs["mask_bytes"])],
+        ["Scratch of both passes over those, with one head of 128", f"{extra}; {packed_extra} with `cu_seqlens`"],
+    ]
+    yield table(["What a mask costs", ""], rows, labels=2)
+
+
+# The other reports in RESULTS that docs/performance.md has a part for.
+SECTIONS = {"h100-masks.json": mask_tables}
+
+
+def rewritten(page: str, parts: Iterable[str], name: str = "") -> str:
+    """The page with new text between one pair of marks."""
+    mark = f"<!-- benchmarks/report.py writes {name + ' ' if name else ''}from here -->\n"
+    before, rest = page.split(mark)
+    return before + mark + "\n" + "\n\n".join(parts) + "\n\n" + rest[rest.index("<!-- to here -->") :]
+
+
 def read(path: Path) -> tuple[str, list[Workload], dict[str, Measurement]]:
     """The GPU, the built-in cases that the report has, and their results with today's recorded times."""
     report = reports.read_json(path)
@@ -100,16 +136,17 @@ def pages(cases: Sequence[Workload], results: Mapping[str, Measurement]) -> dict
     """Each page, with its generated part brought up to date."""
     if lacking := [case.name for case in gpu_workloads() if OURS not in totals(results.get(case.name, {}))]:
         raise ValueError(f"the report has no time of Clearhead's for {', '.join(lacking)}; publish a whole run")
-    written = {}
-    for path, parts in ((ROOT / "README.md", headline), (ROOT / "docs" / "performance.md", markdown)):
-        before, after = GENERATED.split(path.read_text())
-        written[path] = before + "\n" + "\n\n".join(parts(cases, results)) + "\n\n" + after
-    return written
+    readme, performance = ROOT / "README.md", ROOT / "docs" / "performance.md"
+    page = rewritten(performance.read_text(), markdown(cases, results))
+    for path in RESULTS.iterdir():
+        if path.name in SECTIONS:
+            page = rewritten(page, SECTIONS[path.name](reports.read_json(path)), path.name)
+    return {readme: rewritten(readme.read_text(), headline(cases, results)), performance: page}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", nargs="?", type=Path, default=ROOT / "benchmarks" / "results" / "h100.json")
+    parser.add_argument("report", nargs="?", type=Path, default=RESULTS / "h100.json")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the chart, as .svg or .png")
     parser.add_argument("--publish", action="store_true", help="rewrite both pages and docs/h100.svg")
     arguments = parser.parse_args()

@@ -74,7 +74,7 @@ def test_cases_after_a_lost_device_run_in_a_new_process(bench_file, monkeypatch)
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr(measure, "ours", fault)
-    monkeypatch.setattr(measure, "_device_is_lost", lambda _: True)
+    monkeypatch.setattr(measure.isolation, "device_is_lost", lambda _: True)
     code, report = bench_file(CASES, "dense", "window", "--backend=cpu", "--peers=none")
     assert code == 1
     assert "illegal memory access" in report["cases"]["dense"]["clearhead"]["error"]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,10 +45,16 @@ def least_bytes(case: Workload) -> int:
     return case.tensor_bytes() + 4 * 8 * min(longest, _SAMPLED_ROWS) * longest * group
 
 
-def check(case: Workload, x: Inputs, attend: Contender) -> tuple[list[str], dict[str, Verdict]]:
+def check(
+    case: Workload,
+    x: Inputs,
+    attend: Contender,
+    visible: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+) -> tuple[list[str], dict[str, Verdict]]:
     """Runs the whole case, and holds one key head of the first, the longest and the last sequence to the accuracy rule.
 
     There the output's gradient is zero but for evenly spread rows, so that the oracle needs those rows alone.
+    `visible` gives the mask that `attend` applies, [heads, queries, keys], for some heads and queries.
     Returns the faults, and for each result the sample that came nearest to its limit.
     """
     lengths, kv_heads = case.sequence_lengths, case.kv_heads or case.heads
@@ -75,6 +82,8 @@ def check(case: Workload, x: Inputs, attend: Contender) -> tuple[list[str], dict
         k, v, dk_rows, dv_rows = (view(t, sequence, 1) for t in (x.k, x.v, dk, dv))
         keywords = keywords_of(case, x) | {"layout": "bshd", "cu_seqlens_q": None, "align": "top_left"}
         keywords |= {"query_positions": rows[sequence], "sequence_offset": sequence, "head_offset": key_head * group}
+        if visible is not None:
+            keywords["mask"] = visible(key_head * group + torch.arange(group, device=q.device), rows[sequence])[None]
         call = Call(q, k, v, keywords, grad_out)
         sampled = {"out": out_rows, "dq": dq_rows, "dk": dk_rows, "dv": dv_rows}
         for name, verdict in call.judge(sampled, call.expected()).items():
@@ -95,42 +104,56 @@ def passes(
     return {"forward_ms": forward, "backward_ms": backward}
 
 
+class Field:
+    """The contenders on one case: checked, warmed up and ready to be timed."""
+
+    def __init__(
+        self,
+        case: Workload,
+        x: Inputs,
+        contenders: Mapping[str, Contender],
+        plan: Callable[[], clearhead.Plan],
+        check: Callable[[Workload, Inputs, Contender], tuple[list[str], dict[str, Verdict]]] = check,
+    ) -> None:
+        self.results: Measurement = {name: {} for name in contenders}
+        self.calls: dict[tuple[str, str], Callable[[], object]] = {}
+        for name, attend in contenders.items():
+            result = self.results[name]
+            try:
+                with warnings.catch_warnings():
+                    if name == OURS:
+                        result["backend"] = plan().backend
+                    else:
+                        warnings.simplefilter("ignore")  # SDPA warns of each kernel that it passes over
+                    # A peer has its own dropout mask. An inaccurate peer still counts, or we would win by default.
+                    faults, worst = check(case, x, attend) if name == OURS or not case.dropout else ([], {})
+                    result[DETAILS] = {"errors": {tensor: verdict.figures() for tensor, verdict in worst.items()}}
+                    if faults and name == OURS:
+                        result["error"] = f"{WRONG_RESULT} " + "\n".join(faults[:4])
+                        continue
+                    if faults:
+                        result["warning"] = faults[0].splitlines()[0]
+                    for phase, call in passes(functools.partial(attend, case, x), (x.q, x.k, x.v), x.grad).items():
+                        self.calls[name, phase] = call
+            except Exception as error:  # a peer's compiler has exceptions of its own
+                if isolation.device_is_lost(x.q.device.type):
+                    raise RuntimeError(f"{name} left the CUDA context unusable: {first_line(error)}") from error
+                result["error"] = first_line(error)
+
+    def time(self, timer: Timer) -> Measurement:
+        results = copy.deepcopy(self.results)
+        for (name, phase), rounds in timer.each_round(self.calls).items():
+            results[name][phase] = round(statistics.median(rounds), 4)
+            results[name][DETAILS][phase] = [round(milliseconds, 4) for milliseconds in rounds]
+        return results
+
+
 def measure(case: Workload, settings: Settings) -> Measurement:
     x = case.make_inputs(settings.timer.device)
     contenders: dict[str, Contender] = {OURS: functools.partial(ours, backend=settings.backend)}
     contenders |= {name: PEERS[settings.timer.device][name] for name in settings.peers}
-    results: Measurement = {name: {} for name in contenders}
-    calls = {}
-    for name, attend in contenders.items():
-        try:
-            with warnings.catch_warnings():
-                if name == OURS:
-                    plan = clearhead.explain(x.q, x.k, x.v, **keywords_of(case, x), backend=settings.backend)
-                    results[name]["backend"] = plan.backend
-                else:
-                    warnings.simplefilter("ignore")  # SDPA warns of each kernel that it passes over
-                # A peer has its own dropout mask. An inaccurate peer still counts, or we would win by default.
-                faults, worst = check(case, x, attend) if name == OURS or not case.dropout else ([], {})
-                results[name][DETAILS] = {"errors": {result: verdict.figures() for result, verdict in worst.items()}}
-                if faults and name == OURS:
-                    results[name]["error"] = f"{WRONG_RESULT} " + "\n".join(faults[:4])
-                    continue
-                if faults:
-                    results[name]["warning"] = faults[0].splitlines()[0]
-                for phase, call in passes(functools.partial(attend, case, x), (x.q, x.k, x.v), x.grad).items():
-                    calls[name, phase] = call
-        except Exception as error:  # a peer's compiler has exceptions of its own
-            if _device_is_lost(settings):
-                raise RuntimeError(f"{name} left the CUDA context unusable: {first_line(error)}") from error
-            results[name]["error"] = first_line(error)
-    for (name, phase), rounds in settings.timer.each_round(calls).items():
-        results[name][phase] = round(statistics.median(rounds), 4)
-        results[name][DETAILS][phase] = [round(milliseconds, 4) for milliseconds in rounds]
-    return results
-
-
-def _device_is_lost(settings: Settings) -> bool:
-    return isolation.device_is_lost(settings.timer.device)
+    plan = functools.partial(clearhead.explain, x.q, x.k, x.v, **keywords_of(case, x), backend=settings.backend)
+    return Field(case, x, contenders, plan).time(settings.timer)
 
 
 def _attempt(case: Workload, settings: Settings) -> tuple[Measurement, bool]:
@@ -138,7 +161,7 @@ def _attempt(case: Workload, settings: Settings) -> tuple[Measurement, bool]:
     try:
         return measure(case, settings), True
     except RuntimeError as error:
-        return {OURS: {"error": first_line(error)}}, not _device_is_lost(settings)
+        return {OURS: {"error": first_line(error)}}, not isolation.device_is_lost(settings.timer.device)
 
 
 def measure_all(cases: Sequence[Workload], settings: Settings) -> Iterator[tuple[Workload, Measurement]]:
