@@ -69,6 +69,7 @@ if(CLEARHEAD_WITH_HOPPER)
 endif()
 clearhead_add_part(src/backends/cudnn)
 clearhead_add_part(src/core)
+clearhead_add_part(src/masks)
 clearhead_add_part(src/planner)
 clearhead_add_part(src/runtime)
 

@@ -6,10 +6,11 @@ from clearhead import _log, _warn
 from clearhead._attention import attention
 from clearhead._call import shapes as _shapes
 from clearhead._explain import Plan, explain
+from clearhead._masks.mask import Mask
 from clearhead._merge import merge
 from clearhead._policy import Policy
 
-__all__ = ["Plan", "Policy", "attention", "explain", "merge"]
+__all__ = ["Mask", "Plan", "Policy", "attention", "explain", "merge"]
 __version__ = "0.1.0"
 
 _shapes.register()

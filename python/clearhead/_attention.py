@@ -12,6 +12,7 @@ from clearhead._call import direct as _direct
 from clearhead._call.arguments import arguments_of
 from clearhead._call.node import ONE_DEVICE
 from clearhead._call.table import FORWARD, OPTIONAL_TENSORS
+from clearhead._masks.mask import Mask
 from clearhead._policy import Policy
 
 
@@ -32,7 +33,7 @@ def attention(
     page_table: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -66,7 +67,7 @@ def attention(
         lengths_kv: The same for k and v. Alone, it leaves the queries whole, as in a KV cache.
         scale: Defaults to 1/sqrt(head size).
         softcap: Replaces a score s with softcap * tanh(s / softcap).
-        mask: Booleans, True to keep, that broadcast to [b, h, sq, skv]. Not with "thd".
+        mask: A Mask; or, except with "thd", booleans that broadcast to [b, h, sq, skv], True to keep.
         bias: Floats to add to the scores, broadcast likewise. Not with "thd".
         alibi_slopes: [h] or [b, h]. Adds -slope * distance from the diagonal.
         sinks: [h]. A logit that joins each softmax and has no value.

@@ -10,6 +10,7 @@
 #include "core/results.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
+#include "masks/validate.hpp"
 
 namespace clearhead::detail {
 namespace {
@@ -301,6 +302,7 @@ Params validate(const Arguments& arguments) {
   params.align = arguments.align;
   params.band = read_band(arguments);
   read_scores(arguments, params);
+  if (has_mask_lists(arguments)) params.mask_lists = read_mask_lists(arguments, params);
   params.dropout = read_dropout(arguments);
   params.deterministic = arguments.deterministic;
   // Whether a checkpoint's first forward keeps a graph must not decide who draws the mask.

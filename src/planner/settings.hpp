@@ -98,6 +98,10 @@ consteval Settings named(std::initializer_list<std::string_view> names) {
 
 inline constexpr Settings kDtypes = named({"float16", "bfloat16", "float32", "float64"});
 
+/// Every kind of Mask. Top-k lists need only "mask_blocks" and "mask_block_keys".
+inline constexpr Settings kEveryMask =
+    named({"mask_ranges", "mask_blocks", "mask_cuts", "mask_patterns", "mask_block_queries", "mask_block_keys"});
+
 /// These ask nothing of a kernel, so no family lists them.
 inline constexpr Settings kCircumstances = named({"inference", "eager", "compiled"});
 

@@ -8,6 +8,7 @@ import os
 
 import pytest
 import torch
+from drawn_masks import Pattern
 
 from clearhead._verify.accuracy import Call
 from clearhead._verify.inputs import share_offsets, tie_maxima
@@ -42,7 +43,7 @@ class Case:
     align: str = "bottom_right"
     scale: float | None = None
     softcap: float | None = None
-    mask: str | None = None  # a shape such as "b1qk"
+    mask: str | Pattern | None = None  # booleans of a shape such as "b1qk", or a Mask
     mask_block: int = 1  # larger blocks hide or show whole tiles
     bias: str | None = None
     bias_dtype: torch.dtype | None = None
@@ -147,7 +148,17 @@ class _Builder:
             return q, *torch.stack([k, v], -2).unbind(-2)
         return [in_memory(x, case.memory) for x in (q, k, v)]
 
+    def mask_object(self):
+        case = self.case
+        sizes = self.sizes | {"g": case.kv_heads or case.heads}
+        if case.pack is not None:
+            sizes |= {side: len(unused) for side, unused in self.unused.items()}
+            sizes["longest"] = max(case.pack_kv or case.pack, default=0)
+        return case.mask.build(sizes, case.pack is not None, case.index_dtype, case.seed, self.device)
+
     def mask(self):
+        if isinstance(self.case.mask, Pattern):
+            return self.mask_object()
         shape, block = [self.sizes[axis] for axis in self.case.mask], self.case.mask_block
         keeps = self.normal(shape, torch.float32) > -0.5
         for axis in range(-min(2, len(shape)), 0) if block > 1 else ():

@@ -1,12 +1,16 @@
 """Random shapes, strides, lengths and combinations of features. A draw depends on its number and its backend alone.
 
 pytest tests/python/test_property.py --backend hopper --draws 2000
+
+`-k random_mask` selects the draws with a Mask, and `-k random_case` those without.
 """
 
 import random
 
+import pytest
 import torch
 from cases import MEMORY, Case, check_call
+from drawn_masks import Pattern
 
 import clearhead
 
@@ -123,6 +127,32 @@ class Draw(random.Random):
         return case.but(offsets=None, tied=None) if case.dtype == torch.float64 else case
 
 
+class MaskDraw(Draw):
+    def sizes(self, scores_for_each_head):
+        """Often with room for several tiles on each side, so that some are whole, some cut and some hidden."""
+        return super().sizes(max(scores_for_each_head, self.choice((0, 0, self.roomy_scores))))
+
+    def pattern(self, packed):
+        constructor = self.choice(("ranges", "indices") * 2 + (() if packed else ("function", "block_mask")))
+        style = self.choice(("documents", "documents", "scattered", "scattered", "uneven"))
+        pattern = Pattern(constructor, style, self.choice("b1") + self.choice("hg1"))
+        if constructor == "ranges":
+            return pattern._replace(entries=self.choice((1, 1, 2, 3, 4)))
+        sides = (1, 3, 16, 50, 64, 128, 128, 200, 256)
+        if constructor == "indices":
+            block = 1 if packed or self.chance(0.4) else self.choice(sides), self.choice((1, 1, 4, *sides))
+            entries = self.choice((0, 1, 2, 3, 5, 8) if block[1] > 4 else (1, 2, 7, 32, 65, 200))
+            return pattern._replace(style="same" if self.chance(0.1) else style, entries=entries, block=block)
+        if constructor == "block_mask":
+            return pattern._replace(block=self.maybe(0.6, (self.choice(sides), self.choice(sides))) or (128, 128))
+        return pattern
+
+    def case(self, target):
+        self.roomy_scores = SCORE_BUDGET[target.backend] * (2 if target.backend == "reference" else 0.5)
+        case = super().case(target)
+        return case.but(mask=self.pattern(packed=case.pack is not None), mask_block=1)
+
+
 def within_cudnn(case, target):
     """Few draws would be left if those with a feature that cuDNN lacks were only skipped."""
     dim, value_dim = (size and -(-size // 16) * 16 for size in (case.dim, case.value_dim))
@@ -141,3 +171,9 @@ def test_random_case(target, draw):
         plan = clearhead.explain(call.q, call.k, call.v, **call.keywords)
         assert plan.backend == "hopper", f"{case} left hopper: {plan}"
     check_call(call, target, f"{case}\ndrawn with --first-draw {draw} --draws 1")
+
+
+@pytest.mark.backends("hopper", "ampere", "cpu", "reference")
+def test_random_mask(target, draw):
+    case = MaskDraw(f"mask {draw}").case(target)
+    check_call(case.build(target.device), target, f"{case}\ndrawn with --first-draw {draw} --draws 1")

@@ -9,7 +9,9 @@ Without the cache each tensor is an allocation of its own, so the sanitizer sees
 import pytest
 import torch
 from cases import Case, assert_accurate, named, run
+from drawn_masks import Pattern
 
+from clearhead import Mask
 from clearhead._verify.accuracy import Call
 
 PACKED = Case(pack=(130, 0, 1, 70), causal=True, heads=2, kv_heads=1)
@@ -17,6 +19,8 @@ PADDED = Case(batch=2, queries=70, keys=135, lengths_q=(70, 9), lengths_kv=(100,
 
 
 def on_cpu(x):
+    if isinstance(x, Mask):
+        return x.to("cpu")
     return x.detach().cpu().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
 
 
@@ -36,6 +40,11 @@ def on_cpu(x):
         "decoding": Case(batch=2, queries=1, keys=2100, lengths_kv=(2100, 77), dim=128, kv_heads=1),
         "fp32": PACKED.but(dtype=torch.float32),
         "d512": PACKED.but(dim=512),
+        "ranges-packed": PACKED.but(dim=128, dropout=0.1, tail=3, mask=Pattern("ranges", "scattered", "1h", entries=4)),
+        "ranges-documents": Case(queries=400, heads=1, causal=True, mask=Pattern("ranges")),
+        "odd-blocks": PADDED.but(dim=256, mask=Pattern("indices", "scattered", "b1", entries=3, block=(50, 24))),
+        "top-k": PACKED.but(index_dtype=torch.int64, mask=Pattern("indices", "scattered", entries=33)),
+        "patterns": PADDED.but(deterministic=True, bias="1hqk", mask=Pattern("function", "scattered", "bh")),
     }
 )
 def test_small_case(case, gpu_target):

@@ -12,6 +12,8 @@ from torch import Tensor
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, ROWS, Arguments, names_with
 from clearhead._call.torch_private import has, is_fwd_grad_enabled
 from clearhead._call.types import INT64_MAX, as_int, flag, integer, real, wrong_type
+from clearhead._masks.lists import ROWS as MASK_ROWS
+from clearhead._masks.mask import Mask, check_sizes, rows_of
 from clearhead._policy import changes_for
 
 _KNOWS_FWD_GRAD = has("is_fwd_grad_enabled")
@@ -30,7 +32,7 @@ def _text(name: str, value: Any) -> str:
 
 def _tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
-        raise wrong_type(name, value, "a torch.Tensor or None")
+        raise wrong_type(name, value, "a Mask, a torch.Tensor or None" if name == "mask" else "a torch.Tensor or None")
     if name not in DIFFERENTIABLE and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"clearhead: {name} requires a gradient, and gets none. Detach it, or learn it as bias.")
     return value
@@ -43,7 +45,7 @@ _TRANSLATED = ("seed", "window_left", "window_right", "with_max_logit", "determi
 _PLAIN: dict[str, tuple[Callable[[str, Any], Any], bool]] = {
     row.name: (_CHECKS[row.type.removesuffix("?")], row.type.endswith("?"))
     for row in ROWS
-    if row.role != "context" and row.type != "Tensor" and row.name not in _TRANSLATED
+    if row.role != "context" and row.type != "Tensor" and row.name not in (*_TRANSLATED, *MASK_ROWS)
 }
 _OF_THE_CALL = ("seed", "policy", "max_seqlen_hint")  # `arguments_of` reads these
 
@@ -107,7 +109,9 @@ def translate(keywords: Mapping[str, Any]) -> Arguments:
     """All the arguments, with their defaults where no keyword sets them."""
     arguments = DEFAULTS.copy()
     for name, value in keywords.items():
-        if name in _PLAIN:
+        if name == "mask" and isinstance(value, Mask):
+            arguments.update(rows_of(value))
+        elif name in _PLAIN:
             check, optional = _PLAIN[name]
             arguments[name] = None if optional and value is None else check(name, value)
         elif name == "window":
@@ -145,6 +149,8 @@ def arguments_of(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any], d
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
     compiling = arguments["compiled"] = torch.compiler.is_compiling()
     arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, v, dry_run)
+    if "mask" in keywords and isinstance(keywords["mask"], Mask):
+        check_sizes(keywords["mask"], arguments)
     arguments["training"] = needs_graph(arguments) or (not compiling and may_be_recomputed())
     arguments["policy"] = changes_for(keywords.get("policy"), compiling)
     if not compiling:  # even a look at it would make Dynamo compile again

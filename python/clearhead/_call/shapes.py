@@ -36,7 +36,8 @@ def _traced_forward(arguments: Arguments) -> tuple[Tensor, ...]:
     for name in TENSORS:
         # One meta tensor sends a real call here, where it would get uninitialised results.
         if arguments[name] is not None and arguments[name].is_meta and not q.is_meta:
-            raise ValueError(f"clearhead: {name} is on meta, but q is on {q.device}. Move it there.")
+            keyword = "mask" if name.startswith("mask_") else name
+            raise ValueError(f"clearhead: {keyword} is on meta, but q is on {q.device}. Move it there.")
     real = torch.float64 if q.dtype == torch.float64 else torch.float32
     rows = [q.shape[axis] for axis in call(torch.ops.clearhead._lse_axes, arguments["layout"], q.dim())]
     return (

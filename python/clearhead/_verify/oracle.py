@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from clearhead._masks.mask import Mask, lists_of
+
 _GOLDEN = 0x9E3779B97F4A7C15
 _LOW_WORD = 2**32 - 1
 
@@ -106,7 +108,7 @@ class Options:
     lengths_kv: Tensor | None = None
     scale: float | None = None
     softcap: float | None = None
-    mask: Tensor | None = None
+    mask: Tensor | Mask | None = None
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
@@ -146,6 +148,8 @@ class Oracle:
             self.diagonal = self.diagonal + (self.keys.lengths - self.queries.lengths).view(-1, 1, 1, 1)
         self.key_positions = self.keys.positions + options.first_key
         self.visible = self._visibility()
+        if options.mask is not None:
+            self.visible = self.visible & self._booleans_of(options.mask, q.shape[options.layout.index("h")])
 
         self.keeps = None
         if options.dropout > 0:
@@ -167,7 +171,22 @@ class Oracle:
             visible &= key <= self.diagonal + right
         if options.chunk:
             visible &= key // options.chunk == self.diagonal // options.chunk
-        return visible if options.mask is None else visible & options.mask
+        return visible
+
+    def _booleans_of(self, mask: Tensor | Mask, heads: int) -> Tensor:
+        if not isinstance(mask, Mask):
+            return mask
+        queries, keys = self.queries, self.keys
+        if self.options.layout != "thd":
+            dense = mask.to_dense(len(queries.positions), len(keys.positions))
+        else:
+            # Ranges are listed by the rows of k, and indices count from each sequence's first key.
+            by_row = lists_of(mask).ranges is not None
+            dense = mask.to_dense(queries.tokens, keys.tokens if by_row else len(keys.positions))[0]
+            rows = queries.rows.view(queries.used.shape)[:, :, None]
+            columns = keys.rows.view(keys.used.shape)[:, None, :] if by_row else keys.positions
+            dense = torch.nn.functional.pad(dense, (0, 1, 0, 1))[:, rows, columns].transpose(0, 1)
+        return dense if dense.shape[1] == 1 else dense.repeat_interleave(heads // dense.shape[1], dim=1)
 
     def _scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
         options = self.options

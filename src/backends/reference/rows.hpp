@@ -5,6 +5,7 @@
 #include "core/remainder.hpp"
 #include "core/score.hpp"
 #include "core/visibility.hpp"
+#include "masks/view.hpp"
 
 namespace clearhead::detail::reference {
 
@@ -143,6 +144,9 @@ class Head {
     const ScoreTensor& bias = params_->bias;
     if (mask.data != nullptr &&
         static_cast<const std::uint8_t*>(mask.data)[mask.offset(index_, head_, query, key)] == 0) {
+      return {kHidden, 0};
+    }
+    if (params_->mask_lists.given() && !MaskView(params_->mask_lists, index_, sequence_, head_).sees(query, key)) {
       return {kHidden, 0};
     }
     const double dot = at_query(params_->q, query).dot(at_key(params_->k, key), params_->key_dim);

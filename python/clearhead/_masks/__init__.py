@@ -1,0 +1,1 @@
+"""`Mask`: its constructors, the lists that it holds, and what they mean."""
