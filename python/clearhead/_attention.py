@@ -65,6 +65,8 @@ def attention(
         lengths_q: The used length of each sequence, [b]. It needs lengths_kv too, except in "thd" without
             cu_seqlens_kv, where it serves both sides.
         lengths_kv: The same for k and v. Alone, it leaves the queries whole, as in a KV cache.
+        page_table: Each sequence's pages, [b, most pages], where k and v are a cache of [pages, page size, heads,
+            head size] whatever the layout. It needs lengths_kv, and takes no mask, bias, dropout or gradient.
         scale: Defaults to 1/sqrt(head size).
         softcap: Replaces a score s with softcap * tanh(s / softcap).
         mask: A Mask; or, except with "thd", booleans that broadcast to [b, h, sq, skv], True to keep.
@@ -74,7 +76,8 @@ def attention(
         dropout: The share of probabilities to drop.
         seed: An int or a one-element int64 tensor. None draws from the generator of q's device.
         head_offset, sequence_offset: Where this shard starts in the whole problem, for the dropout mask.
-        deterministic: Gives the same bits on every run. None follows torch.are_deterministic_algorithms_enabled().
+        deterministic: Gives the same bits on every run, and a query the same bits in any batch, layout or cache. None
+            follows torch.are_deterministic_algorithms_enabled().
         return_lse: Appends the log-sum-exp: [b, h, sq], or [h, t] for "thd". Differentiable.
         return_max_logit: Appends each head's largest visible score, [h]. Detached.
         backend: Forces a backend by name, or raises with its reason.

@@ -1,5 +1,6 @@
 #include "core/lengths.hpp"
 
+#include "core/paging.hpp"
 #include "core/sequence.hpp"
 #include "core/text.hpp"
 
@@ -31,6 +32,7 @@ LengthSources query_sources(const Arguments& arguments) {
 LengthSources key_sources(const Arguments& arguments) {
   LengthSources sources = query_sources(arguments);
   sources.input = "k";
+  if (arguments.page_table) sources = {"its row of page_table", {}, {}};
   if (arguments.cu_seqlens_kv) sources.starts = source("cu_seqlens_kv", arguments.cu_seqlens_kv);
   if (arguments.lengths_kv) sources.lengths = source("lengths_kv", arguments.lengths_kv);
   return sources;
@@ -63,6 +65,7 @@ void check_lengths(const LengthSources& sources, const Side& side, int batch) {
 void check_cpu_lengths(const Arguments& arguments, const Params& params) {
   check_cpu_side(query_sources(arguments), params.queries, params.batch);
   check_cpu_side(key_sources(arguments), params.keys, params.batch);
+  if (params.paged() && !arguments.q.device.is_gpu()) check_page_entries(params);
 }
 
 }  // namespace clearhead::detail

@@ -15,7 +15,7 @@ struct LengthSource {
 };
 
 struct LengthSources {
-  std::string_view input;  // "q" or "k"
+  std::string_view input;  // what holds the tokens: "q", "k" or a row of the page table
   LengthSource starts;
   LengthSource lengths;
 };
@@ -28,7 +28,7 @@ LengthSources key_sources(const Arguments& arguments);
 /// Throws std::invalid_argument, naming the first bad entry. `side` must point to host memory.
 void check_lengths(const LengthSources& sources, const Side& side, int batch);
 
-/// Checks whichever lengths are on the CPU.
+/// Checks whichever lengths are on the CPU, and the page table if that is.
 void check_cpu_lengths(const Arguments& arguments, const Params& params);
 
 }  // namespace clearhead::detail

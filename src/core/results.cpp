@@ -157,6 +157,7 @@ ForwardTensors validate_forward(const Arguments& arguments, const Params& params
 
 BackwardTensors validate_backward(const Arguments& arguments, const Params& params, const OutputViews& outputs,
                                   const GradientViews& gradients) {
+  if (params.paged()) refuse("page_table is given, and a paged call has no backward. Train on unpaged k and v.");
   check_saved(arguments, params, outputs);
   check_matches("grad_out", gradients.grad_out, params.dtype, outputs.out.shape, arguments.q.device);
   check_gradient("grad_q", gradients.grad_q, arguments.q);

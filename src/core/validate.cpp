@@ -7,6 +7,7 @@
 
 #include "core/lengths.hpp"
 #include "core/limits.hpp"
+#include "core/paging.hpp"
 #include "core/results.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
@@ -41,8 +42,15 @@ struct Dimensions {
   int64_t head_size;
 };
 
-Dimensions measure(std::string_view name, const TensorView& tensor, const Arguments& arguments) {
-  check_rank(name, tensor.shape, arguments.layout);
+/// A cache's pages stand where the sequences of layout "bshd" do.
+Layout layout_of(bool is_cache, const Arguments& arguments) {
+  return is_cache ? Layout::bshd : arguments.layout;
+}
+
+Dimensions measure(std::string_view name, const TensorView& tensor, const Arguments& arguments, bool is_cache) {
+  if (is_cache) check_cache_shape(name, tensor.shape);
+  const Layout layout = layout_of(is_cache, arguments);
+  check_rank(name, tensor.shape, layout);
   check_float(name, tensor);
   if (tensor.dtype != arguments.q.dtype) {
     refuse(name, " has dtype ", dtype_name(tensor), ", but q has ", dtype_name(arguments.q),
@@ -50,16 +58,16 @@ Dimensions measure(std::string_view name, const TensorView& tensor, const Argume
   }
   check_memory(name, tensor, arguments.q.device);
 
-  const Axes axes = axes_of(arguments.layout);
+  const Axes axes = axes_of(layout);
   const Dimensions size{.batch = axes.batch < 0 ? 1 : tensor.shape[axes.batch],
                         .rows = tensor.shape[axes.rows],
                         .heads = tensor.shape[axes.heads],
                         .head_size = tensor.shape.back()};
   if (size.heads == 0 || size.head_size == 0) {
     refuse(name, " has shape ", list_of(tensor.shape), ": ", size.heads, " heads of size ", size.head_size,
-           " in layout '", name_of(arguments.layout), "'. Use at least one head, of size at least 1.");
+           " in layout '", name_of(layout), "'. Use at least one head, of size at least 1.");
   }
-  check_limit(name, tensor.shape, size.batch, "sequences", kMaxSequences);
+  check_limit(name, tensor.shape, size.batch, is_cache ? "pages" : "sequences", is_cache ? kMaxRows : kMaxSequences);
   check_limit(name, tensor.shape, size.heads, "heads", kMaxHeads);
   check_limit(name, tensor.shape, size.head_size, "values in a head", kMaxHeadSize);
   check_limit(name, tensor.shape, size.rows, "tokens", kMaxRows);
@@ -69,17 +77,20 @@ Dimensions measure(std::string_view name, const TensorView& tensor, const Argume
 }
 
 void read_inputs(const Arguments& arguments, Params& params) {
-  const Dimensions q = measure("q", arguments.q, arguments);
-  const Dimensions k = measure("k", arguments.k, arguments);
-  const Dimensions v = measure("v", arguments.v, arguments);
+  const bool paged = arguments.page_table.has_value();
+  const Dimensions q = measure("q", arguments.q, arguments, false);
+  const Dimensions k = measure("k", arguments.k, arguments, paged);
+  const Dimensions v = measure("v", arguments.v, arguments, paged);
   const auto mismatch = [&](const auto&... parts) {
     refuse(parts..., " (In layout '", name_of(arguments.layout), "', q is ", list_of(arguments.q.shape), ", k is ",
-           list_of(arguments.k.shape), " and v is ", list_of(arguments.v.shape), ".)");
+           list_of(arguments.k.shape), " and v is ", list_of(arguments.v.shape),
+           paged ? "; a cache is [pages, page size, heads, head size].)" : ".)");
   };
-  if (k.batch != q.batch) {
+  if (paged && v.batch != k.batch) mismatch("v has ", v.batch, " pages, but k has ", k.batch, ". Make them equal.");
+  if (!paged && k.batch != q.batch) {
     mismatch("k has batch size ", k.batch, ", but q has ", q.batch, ". Expand k to q's batch, or check the layout.");
   }
-  if (v.batch != q.batch) {
+  if (!paged && v.batch != q.batch) {
     mismatch("v has batch size ", v.batch, ", but q has ", q.batch, ". Expand v to q's batch, or check the layout.");
   }
   if (k.head_size != q.head_size) {
@@ -102,8 +113,8 @@ void read_inputs(const Arguments& arguments, Params& params) {
   params.key_dim = static_cast<int>(q.head_size);
   params.value_dim = static_cast<int>(v.head_size);
   params.q = rows_of(arguments.q, arguments.layout);
-  params.k = rows_of(arguments.k, arguments.layout);
-  params.v = rows_of(arguments.v, arguments.layout);
+  params.k = rows_of(arguments.k, layout_of(paged, arguments));
+  params.v = rows_of(arguments.v, layout_of(paged, arguments));
 }
 
 /// Lengths and seeds may be on the CPU even when q is not.
@@ -161,6 +172,7 @@ void read_lengths(const Arguments& arguments, Params& params) {
   }
   check_limit("q", arguments.q.shape, int64_t{params.batch} * params.queries.heads, "sequences times heads",
               kMaxSequenceHeads);
+  if (arguments.page_table) read_pages(arguments, params);
 
   if (arguments.lengths_q && !arguments.lengths_kv && (!params.packed || arguments.cu_seqlens_kv)) {
     refuse("lengths_q is given without lengths_kv, which could mean two things. If the keys are padded like the ",
@@ -306,7 +318,7 @@ Params validate(const Arguments& arguments) {
   params.dropout = read_dropout(arguments);
   params.deterministic = arguments.deterministic;
   // Whether a checkpoint's first forward keeps a graph must not decide who draws the mask.
-  params.training = arguments.training || params.dropout.rate > 0;
+  params.training = (arguments.training || params.dropout.rate > 0) && !params.paged();
   params.max_seqlen_hint = read_hint(arguments.max_seqlen_hint);
   if (arguments.placements) params.placements = read_placements(*arguments.placements, params, arguments.q.device);
   if (arguments.spare_multiprocessors < 0) {

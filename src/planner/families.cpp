@@ -118,7 +118,7 @@ constexpr PerFamily<Family> kFamilies{{{
      .has_backward = true, .largest_head_size = kMaxHeadSize, .largest_scale = kAnyScale,
      .takes = named({"float16", "bfloat16", "float32", "float64", "dense", "packed", "lengths", "placements", "grouped",
                      "causal", "window", "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout",
-                     "deterministic", "max_logit", "training"}) | kEveryMask,
+                     "deterministic", "max_logit", "training", "page_table"}) | kEveryMask,
      .trial_size = nullptr},
 }}};
 // clang-format on

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/lengths.hpp"
+#include "core/paging.hpp"
 #include "core/switch.hpp"
 #include "core/text.hpp"
 #include "planner/likely_mistakes.hpp"
@@ -52,10 +53,22 @@ std::vector<int64_t> read_back(const LengthSource& source, Integers& integers, v
   return copy;
 }
 
+/// `read` has its keys' lengths on the CPU, and its table on the GPU.
+void check_table_on_gpu(Params read, void* stream) {
+  Pages& pages = read.pages;
+  if (read.batch == 0 || pages.most == 0) return;
+  const int64_t span = (read.batch - 1) * pages.batch_stride + (pages.most - 1) * pages.table.stride + 1;
+  std::vector<int64_t> copy(span);
+  copy_from_gpu(copy.data(), pages.table.data, span * size_of(pages.table.wide ? DType::int64 : DType::int32), stream);
+  pages.table.data = copy.data();
+  check_page_entries(read);
+}
+
 /// Of the starts that are on the CPU, or of all if `read` points to host memory throughout.
 std::vector<std::string> mistakes_in_starts(const Arguments& arguments, const Params& read, bool all) {
   std::vector<std::string> notes;
   if (!read.packed || read.placements != nullptr) return notes;  // a piece of a problem may have any shape
+  if (read.paged()) return notes;                                // the table's rows confirm the number of sequences
   const auto look_at = [&](const LengthSources& sources, const Side& side) {
     if (!all && !sources.starts.on_cpu()) return;
     if (auto note = last_boundary_left_out(sources, side, read.batch)) notes.push_back(std::move(*note));
@@ -130,6 +143,7 @@ std::vector<std::string> inspect_lengths(const Arguments& arguments, const Param
       read_back(keys.starts, read.keys.starts, stream), read_back(keys.lengths, read.keys.lengths, stream)};
   check_lengths(queries, read.queries, params.batch);
   check_lengths(keys, read.keys, params.batch);
+  if (params.paged()) check_table_on_gpu(read, stream);
   return mistakes_in_starts(arguments, read, /*all=*/true);
 }
 

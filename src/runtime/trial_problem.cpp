@@ -31,6 +31,12 @@ int judgeable(int head_size) {
   return head_size < 8 ? head_size + 8 : head_size;
 }
 
+/// Keeps the cache small, and whether a tile divides its pages.
+int judgeable_page(int page_size) {
+  constexpr int kLargestTile = 256;
+  return page_size <= kLargestTile ? page_size : kLargestTile + page_size % kLargestTile;
+}
+
 }  // namespace
 
 FamilyId on_trial(FamilyId forward, std::optional<FamilyId> backward) {
@@ -50,6 +56,7 @@ Recipe recipe_for(const Situation& situation, FamilyId family, std::optional<Fam
           .key_dim = judgeable(params.key_dim),
           .value_dim = judgeable(params.value_dim),
           .size = families()[on_trial(family, backward)].trial_size(params, situation.host.machine),
+          .page_size = judgeable_page(params.pages.size),
           .align = params.align,
           .bounded_left = params.band.left != kUnbounded,
           .bounded_right = params.band.right != kUnbounded,
@@ -106,10 +113,22 @@ int64_t TrialProblem::add_side(std::string_view starts, std::string_view lengths
   return end + 2 * spare;
 }
 
+/// Adds the keys' lengths too. Returns the number of pages in the cache.
+int64_t TrialProblem::add_page_table() {
+  const int longest = recipe_.size.keys;
+  add_integers("lengths_kv", Shape{2}, {shorter(longest), longest});
+  const Shape shape{2, ceil_div(longest, recipe_.page_size)};
+  const std::span table(static_cast<std::int32_t*>(add("page_table", {DType::int32, shape})), count_of(shape));
+  std::iota(table.begin(), table.end(), 0);
+  std::ranges::shuffle(table, random_);
+  return count_of(shape);
+}
+
 void TrialProblem::add_inputs(DType dtype) {
   const TrialSize size = recipe_.size;
   const int64_t queries = add_side("cu_seqlens_q", "lengths_q", size.queries);
-  const int64_t keys = is_self_attention() ? queries : add_side("cu_seqlens_kv", "lengths_kv", size.keys);
+  const int64_t pages = recipe_.page_size == 0 ? 0 : add_page_table();
+  const int64_t keys = is_self_attention() || pages > 0 ? queries : add_side("cu_seqlens_kv", "lengths_kv", size.keys);
   const bool grouped = has(named({"grouped"}));
   const bool ragged = has(named({"packed", "lengths"})) || size.spare_rows > 0;
   // The reference's time allows four heads of full length, or two of the costlier ones.
@@ -123,8 +142,10 @@ void TrialProblem::add_inputs(DType dtype) {
     add_random(name, dtype, Sizes(shape).last(has(named({"packed"})) ? 3 : 4));
   };
   add_rows("q", queries, heads, recipe_.key_dim);
-  add_rows("k", keys, key_heads, recipe_.key_dim);
-  add_rows("v", keys, key_heads, recipe_.value_dim);
+  for (const auto& [name, columns] : {std::pair{"k", recipe_.key_dim}, {"v", recipe_.value_dim}}) {
+    if (pages > 0) add_random(name, dtype, Shape{pages, recipe_.page_size, key_heads, columns});
+    if (pages == 0) add_rows(name, keys, key_heads, columns);
+  }
   if (recipe_.backward) add_rows("grad_out", queries, heads, recipe_.value_dim);
 
   if (has(named({"mask"}))) {
@@ -180,6 +201,7 @@ Arguments TrialProblem::arguments_at(void* base, Device device) const {
   arguments.cu_seqlens_kv = tensor("cu_seqlens_kv");
   arguments.lengths_q = tensor("lengths_q");
   arguments.lengths_kv = tensor(is_self_attention() ? "lengths_q" : "lengths_kv");
+  arguments.page_table = tensor("page_table");
   arguments.placements = tensor("placements");
   arguments.mask = tensor("mask");
   arguments.bias = tensor("bias");

@@ -22,6 +22,7 @@ struct Recipe {
   int key_dim;
   int value_dim;
   TrialSize size;
+  int page_size;  // 0 without paging
   Align align;
   bool bounded_left;
   bool bounded_right;
@@ -70,12 +71,13 @@ class TrialProblem {
   };
 
   bool has(Settings settings) const { return (recipe_.settings & settings) != 0; }
-  bool is_self_attention() const { return recipe_.size.queries == recipe_.size.keys; }
+  bool is_self_attention() const { return recipe_.size.queries == recipe_.size.keys && recipe_.page_size == 0; }
 
   void* add(std::string_view name, const ResultSpec& spec);
   void add_random(std::string_view name, DType dtype, Sizes shape, float centre = 0, float radius = 2);
   void add_integers(std::string_view name, Sizes shape, std::initializer_list<int> values);
   int64_t add_side(std::string_view starts, std::string_view lengths, int longest);
+  int64_t add_page_table();
   void add_inputs(DType dtype);
   void add_results();
 

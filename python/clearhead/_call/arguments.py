@@ -93,9 +93,15 @@ def hint(max_seqlen_hint: Any) -> Any:
 
 
 def needs_graph(arguments: Mapping[str, Any]) -> bool:
+    """Raises for a paged call that would need one."""
     if torch.is_grad_enabled():
         for name in DIFFERENTIABLE:
             if (tensor := arguments[name]) is not None and tensor.requires_grad:
+                if arguments["page_table"] is not None:
+                    raise ValueError(
+                        f"clearhead: {name} requires a gradient, but page_table is given, and a paged call has no "
+                        "backward. Generate under torch.no_grad(), and train on unpaged k and v."
+                    )
                 return True
     return False
 

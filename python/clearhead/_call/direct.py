@@ -47,6 +47,8 @@ def path_for(tensor_names: tuple[str, ...], option_names: tuple[str, ...]) -> Ca
         named = dict(zip(("window", "dropout", "deterministic", *option_names), options, strict=True))
         arguments = _arguments.translate(named) | {"policy": policy, "training": training is not False}
         extras = tuple(name for name, kind in zip((*tensor_names, "seed"), kinds, strict=False) if kind is Tensor)
+        if training is None and "page_table" in extras:
+            raise TypeError  # the general way names the tensor that asks for a gradient
         return _runner(arguments, extras, needs_graph=training is None)
 
     def attend(

@@ -18,8 +18,11 @@ def empty_in_order_of(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def empty_statistics(arguments: Arguments, rows: int) -> Tensor:
-    """It follows statistics_spec in src/core/results.cpp. A call with dropout counts as training there."""
-    q, training = arguments["q"], arguments["training"] or arguments["dropout"] > 0
+    """It follows statistics_spec in src/core/results.cpp. There dropout counts as training, and paging never does."""
+    q, training = (
+        arguments["q"],
+        (arguments["training"] or arguments["dropout"] > 0) and arguments["page_table"] is None,
+    )
     remainder_words = (arguments["v"].shape[-1] + 31) // 32 * 8 if training and q.dtype.itemsize == 2 else 0
     statistics: Tensor = q.new_empty(
         rows * (remainder_words + (4 if q.dtype == torch.float64 else 2)), dtype=torch.int32

@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 @dataclass
 class Call:
-    """A forward and its backward. The bias and the sinks get gradients if they require them."""
+    """A forward and its backward. The bias and the sinks get gradients if they require them. A paged call gets none."""
 
     q: Tensor
     k: Tensor
@@ -89,7 +89,8 @@ class Call:
 
         # One transfer brings back every figure, since each wait is slow on a shared GPU.
         errors = {name: _errors(x, exact[name], may_be_nonzero.get(name)) for name, x in results.items() if x.numel()}
-        figures = [exact["dv"].new_zeros(()) if exact["dv"].numel() == 0 else _largest_finite(exact["dv"])]
+        dv = exact.get("dv")
+        figures = [exact["out"].new_zeros(()) if dv is None or dv.numel() == 0 else _largest_finite(dv)]
         for name, error in errors.items():
             figures += [error.amax(), _largest_finite(unfused[name] - exact[name]), _largest_finite(exact[name])]
         largest_dv, *rest = torch.stack(figures).tolist()
@@ -118,9 +119,14 @@ class Call:
         for name in ("bias", "sinks"):
             if (x := self.keywords.get(name)) is not None:
                 leaves[name] = x.detach().to(dtype).requires_grad_(x.requires_grad)
-        return leaves
+        return {name: x.detach() for name, x in leaves.items()} if self._is_paged() else leaves
+
+    def _is_paged(self) -> bool:
+        return self.keywords.get("page_table") is not None
 
     def _with_gradients(self, results: Results, inputs: dict[str, Tensor]) -> Results:
+        if self._is_paged():
+            return results
         outputs, grads = [results["out"]], [self.grad_out.to(results["out"].dtype)]
         if self.grad_lse is not None:
             outputs.append(results["lse"])
@@ -145,8 +151,10 @@ class Call:
         return same_for_all_keys and self.grad_lse is None and self.keywords.get("sinks") is None
 
     def _may_be_nonzero(self, oracle: Oracle, seen: Tensor) -> Results:
-        key_heads = self.k.shape[oracle.options.layout.index("h")]
         queries = oracle.queries.unpad(seen.any(3)[..., None], False)
+        if self._is_paged():
+            return {"out": queries}
+        key_heads = self.k.shape[oracle.options.layout.index("h")]
         keys = oracle.keys.unpad(seen.any(2).unflatten(1, (key_heads, -1)).any(2)[..., None], False)
         masks = {"out": queries, "dq": queries, "dk": keys, "dv": keys}
         if (bias := oracle.options.bias) is not None and bias.requires_grad:

@@ -86,6 +86,20 @@ class _Side:
         return torch.where(self.used[:, None], x[..., 0], -math.inf)
 
 
+class _PagedSide(_Side):
+    """Gathers the keys of a cache. It only pads, since a cache gets no gradient."""
+
+    def __init__(self, cache: Tensor, table: Tensor, lengths: Tensor | None) -> None:
+        assert lengths is not None
+        self.lengths = lengths.to(cache.device, torch.int64)
+        self.positions = torch.arange(int(self.lengths.max()) if len(self.lengths) else 0, device=cache.device)
+        self.used = self.positions < self.lengths[:, None]
+        self.pages = torch.where(self.used, table.to(cache.device)[:, self.positions // cache.shape[1]], 0)
+
+    def pad(self, x: Tensor) -> Tensor:
+        return torch.where(self.used[..., None, None], x[self.pages, self.positions % x.shape[1]], 0).transpose(1, 2)
+
+
 class Answer(NamedTuple):
     out: Tensor
     lse: Tensor
@@ -106,6 +120,7 @@ class Options:
     cu_seqlens_kv: Tensor | None = None
     lengths_q: Tensor | None = None
     lengths_kv: Tensor | None = None
+    page_table: Tensor | None = None
     scale: float | None = None
     softcap: float | None = None
     mask: Tensor | Mask | None = None
@@ -140,7 +155,10 @@ class Oracle:
     def __init__(self, q: Tensor, k: Tensor, options: Options) -> None:
         self.options = options
         self.queries = _Side(q, options.layout, options.cu_seqlens_q, options.lengths_q)
-        self.keys = _Side(k, options.layout, *options.key_lengths())
+        if options.page_table is None:
+            self.keys = _Side(k, options.layout, *options.key_lengths())
+        else:
+            self.keys = _PagedSide(k, options.page_table, options.lengths_kv)
 
         positions = self.queries.positions if options.query_positions is None else options.query_positions
         self.diagonal = positions.view(1, 1, -1, 1) + options.diagonal_offset  # the key that each query lines up with

@@ -48,7 +48,11 @@ struct CheckLengths {
   int64_t count() const { return params.ragged() ? params.batch : 0; }
 
   CLEARHEAD_HOST_DEVICE void operator()(int64_t sequence) const {
-    if (!lengths_valid(params, static_cast<int>(sequence))) *valid = false;
+    const int index = static_cast<int>(sequence);
+    if (!lengths_valid(params, index) ||
+        (params.paged() && first_bad_entry(params.pages, index, extent_of(params.keys, index).length) >= 0)) {
+      *valid = false;
+    }
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.hpp"
+#include "core/pages.hpp"
 #include "core/remainder.hpp"
 #include "core/score.hpp"
 #include "core/visibility.hpp"
@@ -135,7 +136,8 @@ class Head {
   }
 
   CLEARHEAD_HOST_DEVICE Vector at_key(const Rows& rows, int key) const {
-    return {rows, params_->dtype, index_, key_head_, sequence_.keys.start + key};
+    const KeyPlace place = place_of_key(*params_, index_, sequence_, key);
+    return {rows, params_->dtype, place.block, key_head_, place.row};
   }
 
   /// For a pair that is visible by position. The score is kHidden where the mask or the bias hides it.
