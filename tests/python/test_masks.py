@@ -67,3 +67,22 @@ def test_empty_sides(target, case, pattern):
 def test_deterministic_bits_repeat(target, pattern):
     call = Case(queries=260, heads=4, kv_heads=1, dim=32, deterministic=True, mask=pattern).build(target.device)
     assert_same(run(call, target), run(call, target))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [RANGES, SCATTERED_RANGES, BLOCKS, TOP_K, TOP_K._replace(style="same", entries=150), TILES],
+    ids=lambda pattern: f"{pattern.constructor}-{pattern.style}-{pattern.entries}",
+)
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cpus_bits_do_not_depend_on_its_threads(pattern, causal):
+    call = Case(queries=1100, kv_heads=1, dim=32, dtype=torch.float32, causal=causal, mask=pattern).build("cpu")
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(call.run(backend="cpu"))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0])

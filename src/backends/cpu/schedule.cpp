@@ -29,6 +29,25 @@ int64_t progress_mark(int64_t ticket, int tile) {
   return ticket * (kMaxRows / kTileKeys) + tile + 1;
 }
 
+struct BlockShape {
+  int queries;
+  int heads;
+};
+
+/// Every lane works through all the keys that any lane lists. So the lanes hold heads that share their lists, and only
+/// as many different lists as it takes to fill a vector.
+BlockShape gathering_block(const Params& params) {
+  constexpr int kWidestVector = 16;
+  const int heads = std::min({params.group(), params.mask_lists.sharing_heads, kBlockLanes});
+  return {std::clamp(greater(kWidestVector / heads, params.mask_lists.block_queries), 1, kBlockLanes / heads), heads};
+}
+
+/// At most.
+int64_t blocks_in_a_unit(const Params& params) {
+  const BlockShape shape = gathers(params) ? gathering_block(params) : BlockShape{kBlockLanes, 1};
+  return int64_t{ceil_div(params.queries.rows, shape.queries)} * ceil_div(params.group(), shape.heads);
+}
+
 }  // namespace
 
 Unit::Unit(const Params& params, int sequence_index, int key_head_index)
@@ -39,25 +58,30 @@ Unit::Unit(const Params& params, int sequence_index, int key_head_index)
                    : Sequence{rows_past_the_last(params.queries, index), rows_past_the_last(params.keys, index), {}}),
       visibility(params.band, sequence),
       heads{key_head * params.group(), (key_head + 1) * params.group()} {
-  if (sequence.queries.length > 0) {
+  if (gathers(params)) {
+    const BlockShape shape = gathering_block(params);
+    block_queries = shape.queries;
+    block_heads = shape.heads;
+  } else if (sequence.queries.length > 0) {
     block_heads = std::clamp(kBlockLanes / sequence.queries.length, 1, heads.size());
   }
 }
 
 int64_t Unit::block_count() const {
-  return int64_t{ceil_div(sequence.queries.length, kBlockLanes)} * ceil_div(heads.size(), block_heads);
+  return int64_t{ceil_div(sequence.queries.length, block_queries)} * ceil_div(heads.size(), block_heads);
 }
 
 Block Unit::block(int64_t number) const {
   const int head_parts = ceil_div(heads.size(), block_heads);
-  const int query = static_cast<int>(number / head_parts) * kBlockLanes;
+  const int query = static_cast<int>(number / head_parts) * block_queries;
   const int head = heads.begin + static_cast<int>(number % head_parts) * block_heads;
-  return {{query, lesser(query + kBlockLanes, sequence.queries.length)}, {head, lesser(head + block_heads, heads.end)}};
+  return {{query, lesser(query + block_queries, sequence.queries.length)},
+          {head, lesser(head + block_heads, heads.end)}};
 }
 
 Schedule::Schedule(const Params& params, int threads, size_t block_bytes) {
   const int64_t sequences = params.packed ? 1 : params.batch;
-  const int64_t unit_blocks = int64_t{ceil_div(params.queries.rows, kBlockLanes)} * params.group();  // at most
+  const int64_t unit_blocks = blocks_in_a_unit(params);
   const int64_t blocks = greater(unit_blocks * params.keys.heads * sequences, unit_count(params));
   const double work =
       static_cast<double>(blocks) * kBlockLanes * params.keys.rows * (params.key_dim + params.value_dim);
@@ -65,12 +89,12 @@ Schedule::Schedule(const Params& params, int threads, size_t block_bytes) {
   workers = static_cast<int>(greater<int64_t>(lesser(worth_waking, blocks), 1));
 
   const int64_t shared_evenly = workers == 1 ? blocks : blocks / (int64_t{workers} * kPanelsPerThread);
-  const auto cached = static_cast<int64_t>(kPanelBytes / block_bytes);
+  const auto cached = gathers(params) ? 1 : static_cast<int64_t>(kPanelBytes / block_bytes);
   panel_blocks =
       static_cast<int>(std::clamp<int64_t>(std::min({shared_evenly, cached, unit_blocks}), 1, kMaxPanelBlocks));
 
   sums_by_worker = workers < sequences * params.keys.heads;
-  if (unit_blocks > panel_blocks) {
+  if (unit_blocks > panel_blocks || gathers(params)) {
     sums_rows = (sums_by_worker ? workers : sequences * params.keys.heads) * params.keys.rows;
   }
 }
@@ -117,6 +141,7 @@ void PanelQueue::open(int64_t unit_number, int worker) {
   Share& share = shares_[worker];
   share.open_unit = unit_of(unit_number);
   share.panels_left = panel_count(share.open_unit);
+  share.turns.clear();
   // Nobody joins a unit while fresh ones remain, so the sums of this worker's previous unit are free by now.
   const int64_t rows = params_->keys.rows;
   const int64_t own_row =
@@ -149,20 +174,22 @@ std::optional<Panel> PanelQueue::next(int worker) {
   if (share.panels_left == 0) return std::nullopt;
   const int64_t number = --share.panels_left;
   const int64_t ticket = next_ticket_++;
-  const Share taken = share;
-  share.last_worker = worker;
-  share.last_ticket = ticket;
+  const Unit unit = share.open_unit;
+  const int64_t sums_row = share.sums_row;
+  // A panel that visits all its tiles answers for those before it. Under a Mask it skips some, and answers for itself.
+  std::erase_if(share.turns, [&](const Turn& turn) { return turn.worker == worker; });
+  progress_[worker].follows = share.turns;
+  if (!params_->mask_lists.given()) share.turns.clear();
+  share.turns.push_back({worker, ticket});
   lock.unlock();
 
-  Panel panel = panel_of(taken.open_unit, number);
+  Panel panel = panel_of(unit, number);
   panel.leads = number == panel_count(panel.unit) - 1;
   if (!panel.leads) panel.inherited = tiles_of(panel.unit, number + 1);
   if (number > 0) panel.passed_on = tiles_of(panel.unit, number - 1);
-  panel.sums_row = taken.sums_row;
+  panel.sums_row = sums_row;
   panel.worker = worker;
   panel.ticket = ticket;
-  panel.earlier_worker = taken.last_worker;
-  panel.earlier_ticket = taken.last_ticket;
   return panel;
 }
 
@@ -175,8 +202,10 @@ std::optional<Panel> PanelQueue::likely_after(const Panel& panel) const {
 }
 
 void PanelQueue::wait_for_turn(const Panel& panel, int tile) const {
-  const int64_t mark = progress_mark(panel.earlier_ticket, tile);
-  while (progress_[panel.earlier_worker].value.load(std::memory_order_acquire) < mark) std::this_thread::yield();
+  for (const Turn& turn : progress_[panel.worker].follows) {
+    const int64_t mark = progress_mark(turn.ticket, tile);
+    while (progress_[turn.worker].value.load(std::memory_order_acquire) < mark) std::this_thread::yield();
+  }
 }
 
 void PanelQueue::finish_tile(const Panel& panel, int tile) {

@@ -17,6 +17,12 @@ inline constexpr int kBlockLanes = 64;
 inline constexpr int kTileKeys = 64;
 inline constexpr int kMaxPanelBlocks = 8;
 
+/// Whether a Mask's blocks are finer than a patch. Then a panel is one small block, and walks only the keys it lists.
+inline bool gathers(const Params& params) {
+  const MaskLists& lists = params.mask_lists;
+  return lists.blocks != nullptr && (lists.block_queries < kBlockLanes || lists.block_keys < kTileKeys);
+}
+
 /// The same queries in one or more heads. The head varies fastest along the lanes.
 struct Block {
   Range queries;
@@ -28,7 +34,8 @@ struct Unit {
   int key_head = 0;
   Sequence sequence;
   Visibility visibility;
-  Range heads;          // the query heads
+  Range heads;  // the query heads
+  int block_queries = kBlockLanes;
   int block_heads = 1;  // above 1 where a few queries would leave lanes empty
 
   Unit() = default;
@@ -57,10 +64,12 @@ struct Panel {
 
   int worker = 0;
   int64_t ticket = 0;
-  int earlier_worker = 0;
-  int64_t earlier_ticket = 0;
 
   Block block(int number) const { return unit.block(first_block + number); }
+
+  Range queries() const {
+    return block_count == 0 ? Range{} : Range{block(0).queries.begin, block(block_count - 1).queries.end};
+  }
 };
 
 /// Follows from the shapes and the number of threads. No result depends on it.
@@ -88,21 +97,29 @@ class PanelQueue {
 
   /// Returns once the earlier panels are done with this inherited tile. They are already running, so this ends.
   void wait_for_turn(const Panel& panel, int tile) const;
+
+  /// Says that the panel is done with this tile and all before it.
   void finish_tile(const Panel& panel, int tile);
+  void finish_all_tiles(const Panel& panel) { finish_tile(panel, kMaxRows / kTileKeys - 1); }
 
  private:
+  struct Turn {
+    int worker = 0;
+    int64_t ticket = 0;
+  };
+
   struct Share {
     int64_t next_unit = 0;
     int64_t end_unit = 0;
     Unit open_unit;
     int64_t panels_left = 0;
     int64_t sums_row = 0;
-    int last_worker = 0;
-    int64_t last_ticket = 0;
+    std::vector<Turn> turns;  // the open unit's panels that its next one has to follow
   };
 
   struct alignas(128) Progress {
     std::atomic<int64_t> value{0};
+    std::vector<Turn> follows;  // only this worker reads it
   };
 
   Unit unit_of(int64_t number) const;

@@ -25,7 +25,9 @@ class Backward {
         grad_dots_across_(cells_or(grad_weights_, cursor)),
         grad_dots_down_(cells_or(grad_weights_, cursor)),
         grad_keys_(cursor.take<float>(int64_t{kTileKeys} * keys_.width.floats)),
-        grad_values_(cursor.take<float>(int64_t{kTileKeys} * values_.width.floats)) {
+        grad_values_(cursor.take<float>(int64_t{kTileKeys} * values_.width.floats)),
+        seen_(params, cursor),
+        gatherer_(params, cursor) {
     for (int number = 0; number < panel_blocks; ++number) {
       blocks_[number] = reader_.take_block(cursor);
       grad_queries_[number] = cursor.take<float>(int64_t{kBlockLanes} * keys_.width.floats);
@@ -36,12 +38,12 @@ class Backward {
     while (const std::optional<Panel> panel = job.queue->next(worker)) {
       for (int number = 0; number < panel->block_count; ++number) start_block(job, *panel, number);
       prefetch_for_panel(job, *panel);
-      for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) {
-        start_tile(job, *panel, tile);
-        prefetch_for_tile(job, *panel, tile);
-        visit_tile(*panel, panel->unit.keys_of(tile));
-        finish_tile(job, *panel, tile);
+      if (gathers(*params_)) {
+        walk_gathered_tiles(job, *panel);
+      } else {
+        walk_tiles(job, *panel);
       }
+      job.queue->finish_all_tiles(*panel);
       ByLane<float> factors{};
       factors.fill(static_cast<float>(params_->scale));
       for (int number = 0; number < panel->block_count; ++number) {
@@ -63,9 +65,8 @@ class Backward {
     SavedBlock& saved = blocks_[number];
     reader_.read(job.tensors, panel.unit, panel.block(number), saved, prefetcher_);
     fill(grad_queries_[number], kBlockLanes * keys_.width.floats, 0);
-    if (settles_deltas(*params_) &&
-        (output_is_long(*params_, job.tensors.out, panel.unit, *saved.lanes, grad_values_) ||
-         keys_share_an_offset(*params_, panel.unit, *saved.lanes, grad_keys_))) {
+    if (gathers(*params_)) gatherer_.gather(panel.unit, saved.lanes->block);
+    if (settles_deltas(*params_) && may_cancel(job.tensors, panel.unit, *saved.lanes)) {
       settle_deltas(job.tensors, panel.unit, saved);
     }
     if (job.deltas == nullptr) return;
@@ -78,15 +79,21 @@ class Backward {
     }
   }
 
+  /// Leaves the block's tiles in `seen_`.
+  bool may_cancel(const BackwardTensors& tensors, const Unit& unit, const Lanes& lanes) {
+    if (gathers(*params_)) return true;  // a sample of all keys says nothing of a chosen few
+    seen_.find(unit, lanes.block.queries);
+    const Range keys = seen_.narrow(lanes.keys_of_any);
+    return output_is_long(*params_, tensors.out, unit, lanes, keys, grad_values_) ||
+           keys_share_an_offset(*params_, unit, keys, grad_keys_);
+  }
+
   void settle_deltas(const BackwardTensors& tensors, const Unit& unit, const SavedBlock& saved) {
     const Params& params = *params_;
     const Lanes& lanes = *saved.lanes;
     ByLane<float> sums{};
-    const Range tiles = lanes.keys_of_any.tiles(kTileKeys);
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const Range keys = unit.keys_of(tile);
-      const Patch patch = patch_of(params, unit, lanes, keys, prefetcher_);
-      if (patch.rows == 0) continue;
+    const auto add = [&](TileKeys keys, const Patch& patch) {
+      if (patch.rows == 0) return;
       read_key_tile(params, params.k, unit, keys, keys_);
       read_key_tile(params, params.v, unit, keys, values_);
       scores_.compute(unit, lanes, saved.queries.transposed, keys_, patch);
@@ -96,6 +103,14 @@ class Backward {
       } else {
         sum_gradients<false>(saved, patch.rows, nullptr, sums);
       }
+    };
+    for (int number = 0; number < gatherer_.tiles(); ++number) {
+      const GatheredTile tile = gatherer_.tile(number);
+      add(keys_in(tile), patch_of(tile, prefetcher_));
+    }
+    const Range tiles = gathers(params) ? Range{} : lanes.keys_of_any.tiles(kTileKeys);
+    for (int tile = seen_.next(tiles.begin, tiles.end); tile < tiles.end; tile = seen_.next(tile + 1, tiles.end)) {
+      add({unit.keys_of(tile)}, patch_of(params, unit, lanes, unit.keys_of(tile), prefetcher_));
     }
     const auto* grad_lse = static_cast<const float*>(tensors.grad_lse);
     for (int lane = 0; lane < lanes.count; ++lane) {
@@ -136,13 +151,13 @@ class Backward {
     prefetcher_.keep_for_panel();
   }
 
-  void prefetch_for_tile(const BackwardJob& job, const Panel& panel, int tile) {
+  void prefetch_for_tile(const BackwardJob& job, const Panel& panel, int tile, int next) {
     const Params& params = *params_;
     prefetcher_.start_tile();
-    if (tile + 1 < panel.tiles.end) {
-      prefetcher_.add_key_tile(params, panel.unit, tile + 1);
-      if (panel.inherited.contains(tile + 1)) {
-        const Range keys = panel.unit.keys_of(tile + 1);
+    if (next < panel.tiles.end) {
+      prefetcher_.add_key_tile(params, panel.unit, next);
+      if (panel.inherited.contains(next)) {
+        const Range keys = panel.unit.keys_of(next);
         const int row_bytes = (params.key_dim + params.value_dim) * static_cast<int>(sizeof(float));
         prefetcher_.add(shared_sums(job, panel, keys.begin), row_bytes, keys.size(), row_bytes);
       }
@@ -151,6 +166,65 @@ class Backward {
       prefetcher_.add_keys(params, job.tensors.grad_v, params.value_dim, panel.unit, tile);
       prefetcher_.add_keys(params, job.tensors.grad_k, params.key_dim, panel.unit, tile);
     }
+  }
+
+  /// A tile that the Mask hides is skipped, unless the panel has to start its sums or to write them out.
+  int next_tile(const Panel& panel, int tile) const {
+    if (!panel.inherited.contains(tile) || !panel.passed_on.contains(tile)) return tile;
+    return seen_.next(tile, lesser(panel.inherited.end, panel.passed_on.end));
+  }
+
+  void walk_tiles(const BackwardJob& job, const Panel& panel) {
+    seen_.find(panel.unit, panel.queries());
+    for (int tile = next_tile(panel, panel.tiles.begin), next = 0; tile < panel.tiles.end; tile = next) {
+      next = next_tile(panel, tile + 1);
+      if (params_->mask_lists.given()) job.queue->finish_tile(panel, tile - 1);
+      start_tile(job, panel, tile);
+      prefetch_for_tile(job, panel, tile, next);
+      visit_tile(panel, panel.unit.keys_of(tile));
+      finish_tile(job, panel, tile);
+    }
+  }
+
+  /// The unit's sums stay in shared memory from its first panel to its last, and only the adding takes turns.
+  void walk_gathered_tiles(const BackwardJob& job, const Panel& panel) {
+    const Params& params = *params_;
+    const int keys = panel.unit.sequence.keys.length;
+    if (panel.leads) std::fill(shared_sums(job, panel, 0), shared_sums(job, panel, keys), 0.0F);
+    for (int number = 0; panel.block_count > 0 && number < gatherer_.tiles(); ++number) {
+      job.queue->finish_tile(panel, gatherer_.first_key_of(number) / kTileKeys - 1);
+      const GatheredTile tile = gatherer_.tile(number);
+      const Patch patch = patch_of(tile, prefetcher_);
+      fill(grad_keys_, patch.rows * keys_.width.floats, 0);
+      fill(grad_values_, patch.rows * values_.width.floats, 0);
+      read_tile(panel.unit, keys_in(tile));
+      visit_patch(panel.unit, 0, patch);
+      job.queue->wait_for_turn(panel, tile.keys.back() / kTileKeys);
+      for (int row = 0; row < patch.keys.size(); ++row) {
+        float* sums = shared_sums(job, panel, tile.keys[row]);
+        add_to(sums, grad_keys_ + row * keys_.width.floats, params.key_dim);
+        add_to(sums + params.key_dim, grad_values_ + row * values_.width.floats, params.value_dim);
+      }
+    }
+    if (panel.first_block > 0 || keys == 0) return;
+    job.queue->wait_for_turn(panel, (keys - 1) / kTileKeys);
+    for (int key = 0; key < keys; ++key) {
+      const float* sums = shared_sums(job, panel, key);
+      write_key_gradients(job.tensors, panel.unit, key, sums, sums + params.key_dim);
+    }
+  }
+
+  static void add_to(float* sums, const float* terms, int count) {
+    for (int at = 0; at < count; ++at) sums[at] += terms[at];
+  }
+
+  void write_key_gradients(const BackwardTensors& tensors, const Unit& unit, int key, const float* grad_key,
+                           const float* grad_value) const {
+    const Params& params = *params_;
+    write_floats(key_row(params, tensors.grad_k, params.key_dim, unit, key), grad_key,
+                 static_cast<float>(params.scale));
+    write_floats(key_row(params, tensors.grad_v, params.value_dim, unit, key), grad_value,
+                 static_cast<float>(dropout_.keep_scale));
   }
 
   void start_tile(const BackwardJob& job, const Panel& panel, int tile) {
@@ -183,10 +257,7 @@ class Backward {
         write_floats({sums, DType::float32, 1, params.key_dim}, grad_key, 1);
         write_floats({sums + params.key_dim, DType::float32, 1, params.value_dim}, grad_value, 1);
       } else {
-        write_floats(key_row(params, job.tensors.grad_k, params.key_dim, panel.unit, key), grad_key,
-                     static_cast<float>(params.scale));
-        write_floats(key_row(params, job.tensors.grad_v, params.value_dim, panel.unit, key), grad_value,
-                     static_cast<float>(dropout_.keep_scale));
+        write_key_gradients(job.tensors, panel.unit, key, grad_key, grad_value);
       }
     }
     job.queue->finish_tile(panel, tile);
@@ -195,27 +266,33 @@ class Backward {
   void visit_tile(const Panel& panel, Range keys) {
     bool tile_read = false;
     for (int number = panel.block_count - 1; number >= 0; --number) {
-      const SavedBlock& saved = blocks_[number];
-      const Lanes& lanes = *saved.lanes;
-      const Patch patch = patch_of(*params_, panel.unit, lanes, keys, prefetcher_);
+      const Patch patch = patch_of(*params_, panel.unit, *blocks_[number].lanes, keys, prefetcher_);
       if (patch.rows == 0) continue;
-      if (!tile_read) {
-        read_key_tile(*params_, params_->k, panel.unit, keys, keys_);
-        read_key_tile(*params_, params_->v, panel.unit, keys, values_);
-        regroup_key_tile(keys, keys_);
-        tile_read = true;
-      }
-      scores_.compute(panel.unit, lanes, saved.queries.transposed, keys_, patch);
-      multiply_keys_by_block(values_, saved.grad_out.transposed, patch, lanes, grad_weights_, Set{});
-      if (params_->dropout.rate > 0) {
-        differentiate<true>(saved, patch.rows, key_words_.of(panel.unit, lanes, patch));
-      } else {
-        differentiate<false>(saved, patch.rows, nullptr);
-      }
-      add_over_lanes(weights_across_, saved.grad_out, values_.width, patch, lanes, grad_values_);
-      add_over_lanes(grad_dots_across_, saved.queries, keys_.width, patch, lanes, grad_keys_);
-      sum_over_keys(keys_, grad_dots_down_, patch, lanes, grad_queries_[number], Add{});
+      if (!tile_read) read_tile(panel.unit, {keys});
+      tile_read = true;
+      visit_patch(panel.unit, number, patch);
     }
+  }
+
+  void read_tile(const Unit& unit, TileKeys keys) {
+    read_key_tile(*params_, params_->k, unit, keys, keys_);
+    read_key_tile(*params_, params_->v, unit, keys, values_);
+    regroup_key_tile(keys, keys_);
+  }
+
+  void visit_patch(const Unit& unit, int number, const Patch& patch) {
+    const SavedBlock& saved = blocks_[number];
+    const Lanes& lanes = *saved.lanes;
+    scores_.compute(unit, lanes, saved.queries.transposed, keys_, patch);
+    multiply_keys_by_block(values_, saved.grad_out.transposed, patch, lanes, grad_weights_, Set{});
+    if (params_->dropout.rate > 0) {
+      differentiate<true>(saved, patch.rows, key_words_.of(unit, lanes, patch));
+    } else {
+      differentiate<false>(saved, patch.rows, nullptr);
+    }
+    add_over_lanes(weights_across_, saved.grad_out, values_.width, patch, lanes, grad_values_);
+    add_over_lanes(grad_dots_across_, saved.queries, keys_.width, patch, lanes, grad_keys_);
+    sum_over_keys(keys_, grad_dots_down_, patch, lanes, grad_queries_[number], Add{});
   }
 
   /// From scores and the weights' gradients to weights and the dot products' gradients, less their constant factors.
@@ -290,6 +367,8 @@ class Backward {
   float* grad_dots_down_;
   float* grad_keys_;    // [key of the tile][column]
   float* grad_values_;  // likewise
+  SeenTiles seen_;
+  Gatherer gatherer_;
   std::array<SavedBlock, kMaxPanelBlocks> blocks_{};
   std::array<float*, kMaxPanelBlocks> grad_queries_{};  // [column][lane]
   KeyWords key_words_;

@@ -75,8 +75,8 @@ class BiasGradient {
     const Lanes& lanes = *saved_.lanes;
     const Patch patch = patch_of(*params_, unit, lanes, keys, prefetcher_);
     if (patch.rows == 0) return;
-    read_key_tile(*params_, params_->k, unit, keys, keys_);
-    read_key_tile(*params_, params_->v, unit, keys, values_);
+    read_key_tile(*params_, params_->k, unit, {keys}, keys_);
+    read_key_tile(*params_, params_->v, unit, {keys}, values_);
     scores_.compute(unit, lanes, saved_.queries.transposed, keys_, patch);
     multiply_keys_by_block(values_, saved_.grad_out.transposed, patch, lanes, grad_weights_, Set{});
     if (params_->dropout.rate > 0) {

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "backends/cpu/gatherer.hpp"
 #include "backends/cpu/kernels/rows.hpp"
 #include "backends/cpu/schedule.hpp"
 #include "backends/launch.hpp"
@@ -133,16 +134,30 @@ inline KeyTile take_key_tile(WorkspaceCursor& cursor, const Width& width) {
           kLeftIsRowMajor ? cursor.take<float>(cells) : nullptr};
 }
 
-inline void read_key_tile(const Params& params, const Rows& tensor, const Unit& unit, Range keys, const KeyTile& tile) {
+/// The keys in a tile: consecutive ones, or for a gathered tile those that it lists.
+struct TileKeys {
+  Range range;
+  const int* listed = nullptr;
+
+  int size() const { return range.size(); }
+  int operator[](int row) const { return listed == nullptr ? range.begin + row : listed[row]; }
+};
+
+inline TileKeys keys_in(const GatheredTile& tile) {
+  return {{0, static_cast<int>(tile.keys.size())}, tile.keys.data()};
+}
+
+inline void read_key_tile(const Params& params, const Rows& tensor, const Unit& unit, TileKeys keys,
+                          const KeyTile& tile) {
   const int cells = tile.width.cells;
   for (int row = 0; row < keys.size(); ++row) {
-    read_cells(key_row(params, tensor, tile.width.size, unit, keys.begin + row), tile.across + row * cells, cells);
+    read_cells(key_row(params, tensor, tile.width.size, unit, keys[row]), tile.across + row * cells, cells);
   }
   fill(tile.across + keys.size() * cells, (round_up(keys.size(), kRowStep) - keys.size()) * cells, 0);
 }
 
 /// Readies a tile for sum_over_keys.
-inline void regroup_key_tile(Range keys, const KeyTile& tile) {
+inline void regroup_key_tile(TileKeys keys, const KeyTile& tile) {
   const int rows = round_up(keys.size(), kRowStep);
   regroup_down(tile.across, rows, tile.width, tile.down);
   if constexpr (kLeftIsRowMajor) {
@@ -152,11 +167,12 @@ inline void regroup_key_tile(Range keys, const KeyTile& tile) {
 
 /// The part of a key tile that a block may see. Matrices of scores are [row of the patch][lane].
 struct Patch {
-  Range keys;              // those that exist
-  int tile_row;            // of the first key
-  int rows;                // the keys, padded to a multiple of kRowStep; 0 when nothing is visible
-  bool masked;             // the boolean mask hides some of it
-  Prefetcher* prefetcher;  // advanced by the patch's products
+  Range keys;                              // those that exist
+  int tile_row;                            // of the first key
+  int rows;                                // the keys, padded to a multiple of kRowStep; 0 when nothing is visible
+  bool masked;                             // the mask hides some of it
+  Prefetcher* prefetcher;                  // advanced by the patch's products
+  const GatheredTile* gathered = nullptr;  // then `keys` counts its rows
 };
 
 /// result = tile * block, summed over the head size.

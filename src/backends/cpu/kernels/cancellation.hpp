@@ -12,14 +12,13 @@ inline int sample_step(Range keys) {
 
 /// Delta cancels dot(grad_out, value) only where averaging left the output about as long as a value: the values share
 /// an offset, or a few keys take all the weight.
-inline bool output_is_long(const Params& params, const Rows& out, const Unit& unit, const Lanes& lanes,
+inline bool output_is_long(const Params& params, const Rows& out, const Unit& unit, const Lanes& lanes, Range keys,
                            float* scratch) {
   const Width width = width_of(params.value_dim);
   const auto squared_norm = [&](const Row& row) {
     read_floats(row, scratch, width.floats);
     return dot(scratch, scratch, width.floats, scratch);
   };
-  const Range keys = lanes.keys_of_any;
   float shortest_value = kInfinity<float>;
   for (int key = keys.begin; key < keys.end; key += sample_step(keys)) {
     shortest_value = std::fmin(shortest_value, squared_norm(key_row(params, params.v, width.size, unit, key)));
@@ -32,12 +31,11 @@ inline bool output_is_long(const Params& params, const Rows& out, const Unit& un
 }
 
 /// The queries' gradient multiplies any error of delta by what the keys share.
-inline bool keys_share_an_offset(const Params& params, const Unit& unit, const Lanes& lanes, float* scratch) {
+inline bool keys_share_an_offset(const Params& params, const Unit& unit, Range keys, float* scratch) {
   const Width width = width_of(params.key_dim);
   float* current = scratch + width.floats;
   float* previous = current + width.floats;
   fill(previous, width.floats, 0);
-  const Range keys = lanes.keys_of_any;
   float shared = 0;
   float whole = 0;
   for (int key = keys.begin; key < keys.end; key += sample_step(keys)) {

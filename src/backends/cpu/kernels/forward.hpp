@@ -16,7 +16,9 @@ class Forward {
         values_(take_key_tile(cursor, width_of(params.value_dim))),
         scores_(params, cursor, /*with_slopes=*/false),
         weights_(kCellDepth == 1 ? scores_.values() : cursor.take<float>(kPatchSize / kCellDepth)),
-        staging_(cursor.take<float>(int64_t{kBlockLanes} * greater(keys_.width.cells, values_.width.floats))) {
+        staging_(cursor.take<float>(int64_t{kBlockLanes} * greater(keys_.width.cells, values_.width.floats))),
+        seen_(params, cursor),
+        gatherer_(params, cursor) {
     for (int number = 0; number < panel_blocks; ++number) {
       blocks_[number] = {cursor.take<Lanes>(1),
                          cursor.take<float>(int64_t{kBlockLanes} * keys_.width.cells),
@@ -33,10 +35,10 @@ class Forward {
         start_block(panel->unit, panel->block(number), blocks_[number]);
       }
       prefetch_for_panel(job, *panel);
-      for (int tile = panel->tiles.begin; tile < panel->tiles.end; ++tile) {
-        prefetcher_.start_tile();
-        if (tile + 1 < panel->tiles.end) prefetcher_.add_key_tile(*params_, panel->unit, tile + 1);
-        visit_tile(*panel, panel->unit.keys_of(tile));
+      if (!gathers(*params_)) {
+        walk_tiles(*panel);
+      } else if (panel->block_count > 0) {
+        walk_gathered_tiles(panel->unit, blocks_[0]);
       }
       for (int number = 0; number < panel->block_count; ++number) {
         finish_block(panel->unit, blocks_[number], job.tensors);
@@ -76,27 +78,52 @@ class Forward {
     fill(running.rounded_sum, kBlockLanes, 0);
   }
 
+  void walk_tiles(const Panel& panel) {
+    const int end = panel.tiles.end;
+    seen_.find(panel.unit, panel.queries());
+    for (int tile = seen_.next(panel.tiles.begin, end), next = 0; tile < end; tile = next) {
+      next = seen_.next(tile + 1, end);
+      prefetcher_.start_tile();
+      if (next < end) prefetcher_.add_key_tile(*params_, panel.unit, next);
+      visit_tile(panel, panel.unit.keys_of(tile));
+    }
+  }
+
+  void walk_gathered_tiles(const Unit& unit, const RunningBlock& running) {
+    gatherer_.gather(unit, running.lanes->block);
+    for (int number = 0; number < gatherer_.tiles(); ++number) {
+      const GatheredTile tile = gatherer_.tile(number);
+      read_tile(unit, keys_in(tile));
+      visit_patch(unit, running, patch_of(tile, prefetcher_));
+    }
+  }
+
   void visit_tile(const Panel& panel, Range keys) {
     bool tile_read = false;
     for (int number = 0; number < panel.block_count; ++number) {
-      const RunningBlock& running = blocks_[number];
-      const Lanes& lanes = *running.lanes;
-      const Patch patch = patch_of(*params_, panel.unit, lanes, keys, prefetcher_);
+      const Patch patch = patch_of(*params_, panel.unit, *blocks_[number].lanes, keys, prefetcher_);
       if (patch.rows == 0) continue;
-      if (!tile_read) {
-        read_key_tile(*params_, params_->k, panel.unit, keys, keys_);
-        read_key_tile(*params_, params_->v, panel.unit, keys, values_);
-        regroup_key_tile(keys, values_);
-        tile_read = true;
-      }
-      scores_.compute(panel.unit, lanes, running.queries, keys_, patch);
-      if (params_->dropout.rate > 0) {
-        update_softmax<true>(running, patch.rows, key_words_.of(panel.unit, lanes, patch));
-      } else {
-        update_softmax<false>(running, patch.rows, nullptr);
-      }
-      sum_over_keys(values_, weights_, patch, lanes, running.out, AddToRescaled{rescale_.data()});
+      if (!tile_read) read_tile(panel.unit, {keys});
+      tile_read = true;
+      visit_patch(panel.unit, blocks_[number], patch);
     }
+  }
+
+  void read_tile(const Unit& unit, TileKeys keys) {
+    read_key_tile(*params_, params_->k, unit, keys, keys_);
+    read_key_tile(*params_, params_->v, unit, keys, values_);
+    regroup_key_tile(keys, values_);
+  }
+
+  void visit_patch(const Unit& unit, const RunningBlock& running, const Patch& patch) {
+    const Lanes& lanes = *running.lanes;
+    scores_.compute(unit, lanes, running.queries, keys_, patch);
+    if (params_->dropout.rate > 0) {
+      update_softmax<true>(running, patch.rows, key_words_.of(unit, lanes, patch));
+    } else {
+      update_softmax<false>(running, patch.rows, nullptr);
+    }
+    sum_over_keys(values_, weights_, patch, lanes, running.out, AddToRescaled{rescale_.data()});
   }
 
   /// Turns the scores into weights relative to the new maximum, and finds how much the old sums shrink.
@@ -187,6 +214,8 @@ class Forward {
   Scores scores_;
   float* weights_;
   float* staging_;
+  SeenTiles seen_;
+  Gatherer gatherer_;
   std::array<RunningBlock, kMaxPanelBlocks> blocks_{};
   ByLane<float> rescale_{};
   KeyWords key_words_;

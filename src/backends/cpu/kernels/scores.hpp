@@ -19,11 +19,6 @@ inline bool shared_by_lanes(const ScoreTensor& tensor, const Lanes& lanes) {
          (tensor.head_stride == 0 || lanes.block.heads.size() == 1);
 }
 
-struct MaskSummary {
-  bool keeps_some = false;
-  bool hides_some = false;
-};
-
 inline MaskSummary summarise_mask(const ScoreTensor& mask, const Unit& unit, const Lanes& lanes, Range keys) {
   constexpr uint64_t kAllTrue = 0x0101010101010101ULL;
   constexpr int kStep = sizeof kAllTrue;
@@ -55,8 +50,14 @@ inline Patch patch_of(const Params& params, const Unit& unit, const Lanes& lanes
   const Range keys{round_down(seen.begin, kRowStep), seen.end};
   MaskSummary mask{true, false};
   if (params.mask.data != nullptr) mask = summarise_mask(params.mask, unit, lanes, keys);
+  if (params.mask_lists.given()) mask = summarise_lists(params.mask_lists, unit, lanes.block, keys);
   if (!mask.keeps_some) return {};
   return {keys, keys.begin - tile_keys.begin, round_up(keys.size(), kRowStep), mask.hides_some, &prefetcher};
+}
+
+inline Patch patch_of(const GatheredTile& tile, Prefetcher& prefetcher) {
+  const Range rows = keys_in(tile).range;
+  return {rows, 0, round_up(rows.size(), kRowStep), true, &prefetcher, &tile};
 }
 
 class Scores {
@@ -85,7 +86,12 @@ class Scores {
     if (params.softcap > 0) apply_softcap(lanes, patch);
     if (params.bias.data != nullptr) add_bias(unit, lanes, patch);
     if (params.alibi_slopes.data != nullptr) add_alibi(lanes, patch);
-    if (patch.masked) apply_mask(unit, lanes, patch);
+    if (patch.gathered != nullptr) return apply_bits(patch.gathered->bits, lanes, patch);
+    if (patch.masked && params.mask_lists.given()) {
+      apply_bits(key_bits_of(params.mask_lists, unit, lanes.block, patch.keys.begin / kTileKeys), lanes, patch);
+    } else if (patch.masked) {
+      apply_mask(unit, lanes, patch);
+    }
     if (!lanes.keys_of_all.covers({patch.keys.begin, patch.keys.begin + patch.rows})) apply_band(lanes, patch);
   }
 
@@ -110,8 +116,14 @@ class Scores {
     const int keys = round_up(patch.rows, kLanes);
     const bool shared = shared_by_lanes(tensor, lanes);
     for (int lane = 0; lane < (shared ? 1 : lanes.count); ++lane) {
-      read_floats(score_row(tensor, dtype, unit.index, lanes.head[lane], lanes.query[lane], patch.keys),
-                  staging_ + lane * kTileKeys, keys);
+      const Row row = score_row(tensor, dtype, unit.index, lanes.head[lane], lanes.query[lane], patch.keys);
+      float* staged = staging_ + lane * kTileKeys;
+      if (patch.gathered == nullptr) {
+        read_floats(row, staged, keys);
+      } else {
+        fill(staged, keys, 0);
+        for (const int key : patch.gathered->keys) *staged++ = load_float<float>(row.data, dtype, key * row.stride);
+      }
     }
     if (shared) {
       for (int row = 0; row < patch.rows; ++row) fill(given_ + row * kBlockLanes, lanes.padded, staging_[row]);
@@ -133,10 +145,12 @@ class Scores {
   /// alibi, in every lane.
   void add_alibi(const Lanes& lanes, const Patch& patch) const {
     float* const scores = scores_;
-    for (int lane = 0, end = patch.rows * kBlockLanes; lane < lanes.padded; lane += kLanes) {
+    const TileKeys keys = patch.gathered == nullptr ? TileKeys{patch.keys} : keys_in(*patch.gathered);
+    for (int lane = 0; lane < lanes.padded; lane += kLanes) {
       const Floats falls = zeros() - load(&lanes.slope[lane]);
-      Words distance = load(&lanes.lined_up_key[lane]) - splat_word(patch.keys.begin);
-      for (int at = lane; at < end; at += kBlockLanes, distance = distance - splat_word(1)) {
+      const Words lined_up = load(&lanes.lined_up_key[lane]);
+      for (int row = 0, at = lane; row < keys.size(); ++row, at += kBlockLanes) {
+        const Words distance = lined_up - splat_word(keys[row]);
         store(scores + at, mul_add(falls, magnitude(signed_to_floats(distance)), load(scores + at)));
       }
     }
@@ -148,6 +162,16 @@ class Scores {
     for (int lane = 0, end = patch.rows * kBlockLanes; lane < lanes.padded; lane += kLanes) {
       for (int at = lane; at < end; at += kBlockLanes) {
         store(scores + at, select(load(keeps + at) > zeros(), load(scores + at), splat(kHidden)));
+      }
+    }
+  }
+
+  void apply_bits(const KeyBits& bits, const Lanes& lanes, const Patch& patch) const {
+    float* const scores = scores_;
+    for (int lane = 0; lane < lanes.padded; lane += kLanes) {
+      for (int row = patch.tile_row, at = lane; row < patch.tile_row + patch.rows; ++row, at += kBlockLanes) {
+        const Words seen = load(&bits.halves[row / 32][lane]) & splat_word(1U << row % 32);
+        store(scores + at, select(seen == splat_word(0), splat(kHidden), load(scores + at)));
       }
     }
   }
@@ -178,7 +202,11 @@ class KeyWords {
   const uint32_t* of(const Unit& unit, const Lanes& lanes, const Patch& patch) {
     const int first_key = patch.keys.begin - patch.tile_row;
     const std::array<int, 2> wanted{unit.index, first_key};
-    if (wanted != held_) {
+    if (patch.gathered != nullptr) {  // a pass gathers all its tiles or none, so nothing is held
+      const int position = unit.sequence.placement.key_position;
+      std::ranges::transform(patch.gathered->keys, words_.begin(),
+                             [&](int key) { return lanes.dropout.key_word(position + key); });
+    } else if (wanted != held_) {
       held_ = wanted;
       const DropoutStream stream = lanes.dropout;
       const int position = unit.sequence.placement.key_position + first_key;
