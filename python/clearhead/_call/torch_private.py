@@ -18,6 +18,7 @@ _DIRECT = "the direct call"
 _BLOCKS = "a Policy or route() block"
 _UNCOMPILED = "a checkpoint's backward inside torch.compile"
 _ROUTE = "route()"
+_FLEX = "compat.flex"
 _SHARING = "attention inside context_parallel()"
 _SHARING_MODULE = "torch.distributed.tensor.experimental._context_parallel._attention"
 PARTITIONER = "torch._functorch.partitioners"
@@ -52,8 +53,10 @@ NAMES: dict[str, tuple[str, ...]] = {
     "context_parallel_mode": (_SHARING, f"{_SHARING_MODULE}:_dispatch_mode"),
     "context_parallel_options": (_SHARING, f"{_SHARING_MODULE}:_cp_options"),
     "context_parallel_patches": (_SHARING, f"{_SHARING_MODULE}:_replaced_functions"),
-    "assert_async": ("checking a traced transformers model's packing", "torch:_assert_async"),
+    "assert_async": ("an adapter's check on the device", "torch:_assert_async"),
     "tree_map_only": ("a transformers model that edits its mask", "torch.utils._pytree:tree_map_only"),
+    "without_dispatch_modes": (_FLEX, "torch.utils._python_dispatch:_disable_current_modes"),
+    "allocate_size": (_FLEX, "torch._library.fake_impl:allocate_size"),
     "resolve_process_group": ("clearhead.parallel", "torch.distributed.distributed_c10d:_resolve_process_group"),
     "partitioner_op_lists": ("activation_memory_budget", f"{PARTITIONER}:get_default_op_list"),
     "set_deterministic_algorithms": ("switching determinism on", "torch._C:_set_deterministic_algorithms"),

@@ -20,6 +20,38 @@ _USUAL_CUTS_IN_A_ROW = 8
 _LEAST_ROOM = 16384  # patterns; 32 MiB
 
 
+def evaluate(mask_mod: MaskMod, shape: torch.Size, sizes: tuple[int, int], tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """The bits of tiles with these flat indices into `shape`, and those that lie inside the queries and keys."""
+    from torch.nn.attention.flex_attention import create_mask  # it imports the compiler
+
+    _, heads, rows, columns = shape
+    batch, head = tiles // (heads * rows * columns), tiles // (rows * columns) % heads
+    offsets = torch.arange(TILE, device=tiles.device)
+    queries, keys = (x[:, None] * TILE + offsets for x in (tiles // columns % rows, tiles % columns))
+    inside = as_bits(keys < sizes[1])[:, None, :] * (queries < sizes[0])[:, :, None]
+    # The function may look its arguments up in tensors, so it gets none past the end.
+    queries, keys = queries.clamp(max=sizes[0] - 1), keys.clamp(max=sizes[1] - 1)
+
+    def in_tile(tile: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return mask_mod(batch[tile], head[tile], queries[tile, row], keys[tile, column])
+
+    seen = create_mask(in_tile, len(tiles), 1, TILE, TILE, tiles.device)
+    if seen.dtype != torch.bool or seen.dim() != 4:
+        raise ValueError(
+            f"clearhead: mask_mod returns {seen.dtype} of shape {list(seen.shape[4:])}. Return one boolean, True "
+            "where the query sees the key."
+        )
+    return (as_bits(seen[:, 0]) & inside).flatten(1), inside.flatten(1)
+
+
+def as_lists(states: Tensor, entries: int, patterns: Tensor) -> Lists:
+    states = torch.nn.functional.pad(states, (0, 2), value=HIDDEN)
+    columns = torch.arange(states.shape[-1], dtype=torch.int32, device=states.device)
+    blocks = sorted_blocks(torch.where(states == HIDDEN, -1, columns))[..., :entries].clone().contiguous()
+    cuts = states.gather(-1, torch.where(blocks == NO_BLOCK, states.shape[-1] - 1, blocks).long()).clamp_(min=WHOLE)
+    return Lists(None, blocks, cuts, patterns, TILE, TILE)
+
+
 class _Lowering:
     """Settles the pending ones among `states`, which is [b, h, tiles of queries, tiles of keys]."""
 
@@ -29,34 +61,11 @@ class _Lowering:
         self.store = PatternStore(min(states.numel(), max(self.usual_cuts, _LEAST_ROOM)), states.device)
         self.at_once = _TILES_AT_ONCE.get(states.device.type, 128)
 
-    def _evaluate(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
-        """The bits of tiles with these flat indices, and those that lie inside the queries and keys."""
-        from torch.nn.attention.flex_attention import create_mask  # it imports the compiler
-
-        _, heads, rows, columns = self.states.shape
-        batch, head = tiles // (heads * rows * columns), tiles // (rows * columns) % heads
-        offsets = torch.arange(TILE, device=tiles.device)
-        queries, keys = (x[:, None] * TILE + offsets for x in (tiles // columns % rows, tiles % columns))
-        inside = as_bits(keys < self.keys)[:, None, :] * (queries < self.queries)[:, :, None]
-        # The function may look its arguments up in tensors, so it gets none past the end.
-        queries, keys = queries.clamp(max=self.queries - 1), keys.clamp(max=self.keys - 1)
-
-        def in_tile(tile: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
-            return self.mask_mod(batch[tile], head[tile], queries[tile, row], keys[tile, column])
-
-        seen = create_mask(in_tile, len(tiles), 1, TILE, TILE, tiles.device)
-        if seen.dtype != torch.bool or seen.dim() != 4:
-            raise ValueError(
-                f"clearhead: mask_mod returns {seen.dtype} of shape {list(seen.shape[4:])}. Return one boolean, True "
-                "where the query sees the key."
-            )
-        return (as_bits(seen[:, 0]) & inside).flatten(1), inside.flatten(1)
-
     def settle(self, tiles: Tensor) -> None:
         """A tile stays pending if its pattern finds no room."""
         states = self.states.view(-1)
         for part in tiles.split(self.at_once) if len(tiles) else ():
-            bits, inside = self._evaluate(part)
+            bits, inside = evaluate(self.mask_mod, self.states.shape, (self.queries, self.keys), part)
             hidden, whole = (bits == 0).all(1), (bits == inside).all(1)
             numbers, stored = self.store.add(bits, ~(hidden | whole))
             found = torch.where(hidden, HIDDEN, torch.where(whole, WHOLE, torch.where(stored, numbers, PENDING)))
@@ -87,11 +96,7 @@ class _Lowering:
     def _lists(self, entries: int, patterns: int) -> Lists:
         # The compiler specialises on sizes of 0 and 1, and would compile again for the next mask.
         entries, patterns = max(entries, 2), max(patterns, 2)
-        states = torch.nn.functional.pad(self.states, (0, 2), value=HIDDEN)
-        columns = torch.arange(states.shape[-1], dtype=torch.int32, device=states.device)
-        blocks = sorted_blocks(torch.where(states == HIDDEN, -1, columns))[..., :entries].clone().contiguous()
-        cuts = states.gather(-1, torch.where(blocks == NO_BLOCK, states.shape[-1] - 1, blocks).long()).clamp_(min=WHOLE)
-        return Lists(None, blocks, cuts, self.store.first(patterns), TILE, TILE)
+        return as_lists(self.states, entries, self.store.first(patterns))
 
 
 def _tiles(rows: int, size: int = TILE) -> int:
@@ -130,7 +135,8 @@ def _any_in_tiles(blocks: Tensor, lengths: tuple[int, int], sides: tuple[int, in
     return blocks
 
 
-def lower_block_mask(block_mask: Any) -> Lists:
+def tiles_of(block_mask: Any) -> tuple[MaskMod, Tensor]:
+    """The states of a BlockMask's tiles, after the function that settles the pending ones."""
     (queries, keys), sides = block_mask.seq_lengths, tuple(block_mask.BLOCK_SIZE)
     grid = _tiles(queries, sides[0]), _tiles(keys, sides[1])
     partial = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, *grid)
@@ -148,7 +154,12 @@ def lower_block_mask(block_mask: Any) -> Lists:
     states = torch.full(touched.shape, WHOLE, dtype=torch.int32, device=touched.device)
     states.masked_fill_(_any_in_tiles(~full, (queries, keys), sides), PENDING).masked_fill_(~touched, HIDDEN)
     in_one_block = sides[0] % TILE == sides[1] % TILE == 0
-    lowering = _Lowering(block_mask.mask_mod if in_one_block else within_blocks, states, queries, keys)
+    return block_mask.mask_mod if in_one_block else within_blocks, states
+
+
+def lower_block_mask(block_mask: Any) -> Lists:
+    mask_mod, states = tiles_of(block_mask)
+    lowering = _Lowering(mask_mod, states, *block_mask.seq_lengths)
     if states.is_cuda:  # counting the pending tiles first would be one more wait
         lowering.settle(lowering.pending(min(states.numel(), max(lowering.usual_cuts, lowering.at_once))))
     return lowering.finish()
