@@ -95,8 +95,8 @@ def test_a_block_mask_is_its_full_blocks_and_its_function_in_the_partial_ones(de
 
 def test_a_block_masks_function_runs_only_in_partial_blocks(monkeypatch):
     block_mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 640, 640, "cpu")
-    asked, evaluate = [], tiles._Lowering._evaluate
-    monkeypatch.setattr(tiles._Lowering, "_evaluate", lambda self, x: asked.extend(x.tolist()) or evaluate(self, x))
+    asked, evaluate = [], tiles.evaluate
+    monkeypatch.setattr(tiles, "evaluate", lambda *x: asked.extend(x[-1].tolist()) or evaluate(*x))
     assert torch.equal(Mask.from_block_mask(block_mask).to_dense(640, 640)[0, 0], torch.ones(640, 640).bool().tril())
     assert asked == [0, 6, 12, 18, 24]
 
