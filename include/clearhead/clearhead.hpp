@@ -37,6 +37,8 @@ class CLEARHEAD_API Problem {
   Problem& set_cu_seqlens_kv(Tensor starts);
   Problem& set_lengths_q(Tensor lengths);
   Problem& set_lengths_kv(Tensor lengths);
+  /// Makes k and v a cache of [pages, page size, heads, head size]. It needs set_lengths_kv, and has no backward.
+  Problem& set_page_table(Tensor table);
 
   Problem& set_scale(double scale);
   Problem& set_softcap(double softcap);

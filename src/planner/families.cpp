@@ -111,7 +111,7 @@ constexpr PerFamily<Family> kFamilies{{{
      .has_backward = true, .largest_head_size = kMaxHeadSize, .largest_scale = kLargestCpuScale,
      .takes = named({"float16", "bfloat16", "float32", "dense", "packed", "lengths", "placements", "grouped", "causal",
                      "window", "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic",
-                     "max_logit", "training"}) | kEveryMask,
+                     "max_logit", "training", "page_table"}) | kEveryMask,
      .trial_size = tiled_trial},
 
     {.id = FamilyId::reference, .name = "reference", .backends = of({BackendId::reference}),

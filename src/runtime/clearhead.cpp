@@ -141,6 +141,11 @@ Problem& Problem::set_lengths_kv(Tensor lengths) {
   return *this;
 }
 
+Problem& Problem::set_page_table(Tensor table) {
+  state_->arguments.page_table = state_->holder.hold("page_table", std::move(table));
+  return *this;
+}
+
 Problem& Problem::set_scale(double scale) {
   state_->arguments.scale = scale;
   return *this;

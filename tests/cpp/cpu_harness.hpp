@@ -255,6 +255,13 @@ struct Inputs {
     return wide.run(reference_backend());
   }
 
+  /// Filled with NaN.
+  static std::unique_ptr<void, void (*)(void*)> workspace(size_t bytes) {
+    void* memory = std::aligned_alloc(kWorkspaceAlignment, bytes);
+    std::fill_n(static_cast<std::uint8_t*>(memory), bytes, 0xFF);
+    return {memory, std::free};
+  }
+
  private:
   int outer() const { return spec.query_starts.empty() ? spec.batch : 1; }
   DType real() const { return spec.dtype == DType::float64 ? DType::float64 : DType::float32; }
@@ -270,13 +277,6 @@ struct Inputs {
     const Shape shape{has[0] ? spec.batch : 1, has[1] ? spec.heads : 1, has[2] ? spec.queries : 1,
                       has[3] ? spec.keys : 1};
     return {dtype, shape, !spec.heads_first, spec.column_stride};
-  }
-
-  /// Filled with NaN.
-  static std::unique_ptr<void, void (*)(void*)> workspace(size_t bytes) {
-    void* memory = std::aligned_alloc(kWorkspaceAlignment, bytes);
-    std::fill_n(static_cast<std::uint8_t*>(memory), bytes, 0xFF);
-    return {memory, std::free};
   }
 };
 

@@ -138,6 +138,33 @@ TEST_F(Means, APlanOutlivesItsProblemAndReadsLengthsAtEachRun) {
   EXPECT_TRUE(refuses([&] { step.forward(); }, "lengths_kv[0] is 5"));
 }
 
+TEST_F(Means, APagedPlanReadsItsTableAtEachRunAndHasNoBackward) {
+  std::array tensors{zeros.tensor(), zeros.tensor(), v.tensor()};
+  tensors[0].shape = {3, 1, 1};
+  tensors[1].shape = tensors[2].shape = {2, 2, 1, 1};
+  const std::vector starts{0, 2, 3};
+  std::vector lengths{3, 1};
+  std::vector table{1, 0, 1, -5};
+  for (const char* backend : {"cpu", "reference"}) {
+    Problem paged(Layout::thd, tensors[0], tensors[1], tensors[2]);
+    paged.set_backend(backend).set_causal(true).set_cu_seqlens_q(integers(starts));
+    paged.set_page_table({table.data(), DType::int32, {2, 2}});
+    EXPECT_TRUE(refuses([&] { Plan(paged).backend(); }, "without lengths_kv"));
+    Step step(paged.set_lengths_kv(integers(lengths)));
+    expect_near(step.forward().out, {6, 13 / 3.0F, 4});
+    lengths[1] = 4;
+    EXPECT_TRUE(refuses([&] { step.forward(); }, "page_table[1, 1] is -5"));
+    table[3] = 0;
+    expect_near(step.forward().out, {6, 13 / 3.0F, 3.75});
+    lengths[1] = 1;
+    table[3] = -5;
+
+    EXPECT_EQ(step.plan.kernels().at("backward"), std::nullopt);
+    const Gradients gradients(tensors[0], tensors[0], tensors[1], tensors[2]);
+    EXPECT_TRUE(refuses([&] { step.backward(gradients); }, "a paged call has no backward"));
+  }
+}
+
 TEST_F(Means, CopiesOfAProblemAreIndependent) {
   const Problem original = problem();
   Problem copy = problem().set_chunk(1);

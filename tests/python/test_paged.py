@@ -15,7 +15,7 @@ from test_sanitizer import on_cpu
 import clearhead
 from clearhead._verify.accuracy import Call
 
-pytestmark = pytest.mark.backends("hopper", "ampere", "reference")
+pytestmark = pytest.mark.backends("hopper", "ampere", "cpu", "reference")
 
 DECODE = Paged(queries=(1, 1, 1), keys=(200, 1, 77))
 SPECULATE = Paged(queries=(4, 4, 2), keys=(259, 4, 130))

@@ -17,7 +17,7 @@ import clearhead
 from clearhead._verify.accuracy import _runs
 
 pytestmark = [
-    pytest.mark.backends("hopper", "ampere", "reference"),
+    pytest.mark.backends("hopper", "ampere", "cpu", "reference"),
     pytest.mark.filterwarnings("ignore:clearhead.* the last boundary was left out"),
 ]
 
@@ -39,9 +39,10 @@ class Step(NamedTuple):
 
 
 class Sequences:
-    def __init__(self, case, target):
-        self.case, self.target = case, target
-        self.q, self.k, self.v, options = case.but(queries=case.keys, deterministic=True).tensors(target.device)
+    def __init__(self, case, target, tensors=None):
+        self.case = case
+        *drawn, options = case.but(queries=case.keys, deterministic=True).tensors(target.device)
+        self.q, self.k, self.v = tensors or drawn
         self.options = options | {"backend": target.backend}
         q, k, v = (torch.cat(parts).requires_grad_() for parts in (self.q, self.k, self.v))
         starts = integers([0, *itertools.accumulate(case.keys)], target.device)
@@ -168,6 +169,19 @@ def test_generation_gives_the_bits_of_training(target, draw):
     sequences = Sequences(case.but(keys=tuple(lengths)), target)
     for step in choose.steps(lengths):
         sequences.check(step, f"drawn with --first-draw {draw} --draws 1")
+
+
+def test_zeros_keep_their_sign(target):
+    """An earlier key's share underflows to -0, which the keys that only later queries see must not turn into +0."""
+    n, dtype = 700, torch.bfloat16
+    q, k, v = torch.zeros(3, n, 1, 64, dtype=dtype, device=target.device)
+    q[..., 0] = 60 + torch.arange(n)[:, None] % 17 * 3
+    k[256:, :, 0] = 1
+    v[:256] = -torch.logspace(-12, 0, 64)
+    v[256:, :, ::2] = -0.0
+    sequences = Sequences(Paged(keys=(n,), heads=1, scale=1.0), target, ([q], [k], [v]))
+    sequences.check(Step(tuple(Piece(0, end - 1, end) for end in range(250, n, 3))))
+    sequences.check(Step((Piece(0, 290, n),)))
 
 
 @named({"whole": Paged(causal=False), "window": Paged(causal=False, window=(150, 40), gain=5, alibi="h")})

@@ -28,12 +28,15 @@ class Prefetcher {
   void add_queries(const Params& params, const Rows& tensor, int size, const Panel& panel) {
     for (int number = panel.block_count - 1; number >= 0; --number) {
       const Block block = panel.block(number);
-      add(params, tensor, size, panel.unit.index, block.heads.begin, panel.unit.sequence.queries, block.queries);
+      const int first = panel.unit.sequence.queries.start + block.queries.begin;
+      add(params, tensor, size, tensor.offset(panel.unit.index, block.heads.begin, first), block.queries.size());
     }
   }
 
   void add_keys(const Params& params, const Rows& tensor, int size, const Unit& unit, int tile) {
-    add(params, tensor, size, unit.index, unit.key_head, unit.sequence.keys, unit.keys_of(tile));
+    unit.for_each_run(params, unit.keys_of(tile), [&](Range run, KeyPlace first) {
+      add(params, tensor, size, tensor.offset(first.block, unit.key_head, first.row), run.size());
+    });
   }
 
   void add_key_tile(const Params& params, const Unit& unit, int tile) {
@@ -67,11 +70,10 @@ class Prefetcher {
     int row_bytes;
   };
 
-  void add(const Params& params, const Rows& tensor, int size, int sequence, int head, Extent extent, Range rows) {
-    if (tensor.column_stride != 1 || rows.empty()) return;
+  void add(const Params& params, const Rows& tensor, int size, int64_t offset, int rows) {
+    if (tensor.column_stride != 1 || rows == 0) return;
     const int bytes = size_of(params.dtype);
-    add(static_cast<const char*>(tensor.data) + tensor.offset(sequence, head, extent.start + rows.begin) * bytes,
-        tensor.row_stride * bytes, rows.size(), size * bytes);
+    add(static_cast<const char*>(tensor.data) + offset * bytes, tensor.row_stride * bytes, rows, size * bytes);
   }
 
   std::array<Run, kCapacity> runs_{};

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/pages.hpp"
 #include "core/visibility.hpp"
 
 namespace clearhead::detail::cpu {
@@ -48,6 +49,17 @@ struct Unit {
   Block block(int64_t number) const;
 
   Range keys_of(int tile) const { return {tile * kTileKeys, lesser((tile + 1) * kTileKeys, sequence.keys.length)}; }
+
+  /// Calls visit(keys, place of the first) for each part of `keys` whose rows are consecutive: one, unless paged.
+  template <class Visit>
+  void for_each_run(const Params& params, Range keys, Visit visit) const {
+    for (int key = keys.begin; key < keys.end;) {
+      const KeyPlace place = place_of_key(params, index, sequence, key);
+      const int end = params.paged() ? lesser(key + params.pages.size - place.row, keys.end) : keys.end;
+      visit(Range{key, end}, place);
+      key = end;
+    }
+  }
 };
 
 struct Panel {

@@ -75,6 +75,7 @@ inline Row query_row(const Params& params, const Rows& tensor, int size, const U
   return row_of(tensor, params.dtype, size, unit.index, head, unit.sequence.queries.start + query);
 }
 
+/// Not for a paged cache.
 inline Row key_row(const Params& params, const Rows& tensor, int size, const Unit& unit, int key) {
   return row_of(tensor, params.dtype, size, unit.index, unit.key_head, unit.sequence.keys.start + key);
 }
@@ -150,8 +151,18 @@ inline TileKeys keys_in(const GatheredTile& tile) {
 inline void read_key_tile(const Params& params, const Rows& tensor, const Unit& unit, TileKeys keys,
                           const KeyTile& tile) {
   const int cells = tile.width.cells;
-  for (int row = 0; row < keys.size(); ++row) {
-    read_cells(key_row(params, tensor, tile.width.size, unit, keys[row]), tile.across + row * cells, cells);
+  if (params.paged()) {  // it has no Mask, so its keys are consecutive
+    unit.for_each_run(params, keys.range, [&](Range run, KeyPlace first) {
+      float* const to = tile.across + (run.begin - keys.range.begin) * cells;
+      for (int row = 0; row < run.size(); ++row) {
+        read_cells(row_of(tensor, params.dtype, tile.width.size, first.block, unit.key_head, first.row + row),
+                   to + row * cells, cells);
+      }
+    });
+  } else {
+    for (int row = 0; row < keys.size(); ++row) {
+      read_cells(key_row(params, tensor, tile.width.size, unit, keys[row]), tile.across + row * cells, cells);
+    }
   }
   fill(tile.across + keys.size() * cells, (round_up(keys.size(), kRowStep) - keys.size()) * cells, 0);
 }

@@ -179,6 +179,7 @@ class Forward {
         factors[lane] *= running.sum[lane] / running.rounded_sum[lane];
       }
     }
+    if (params_->deterministic) clear_signs_of_zeros(running);
     write_block(*params_, tensors.out, values_.width, unit, lanes, see_nothing, running.out, factors, staging_);
     if (tensors.remainders.data == nullptr) return;
     for (int lane = 0; lane < lanes.count; ++lane) {
@@ -186,6 +187,14 @@ class Forward {
       write_remainders(query_row(*params_, tensors.out, params_->value_dim, unit, lanes.head[lane], lanes.query[lane]),
                        values_.width, staging_ + lane * values_.width.floats, factors[lane],
                        tensors.remainders.row(row_index_of(*params_, unit, lanes, lane)), running.out);
+    }
+  }
+
+  /// A sum that underflowed to -0 turns into +0 with the next tile, even one that only other lanes see.
+  void clear_signs_of_zeros(const RunningBlock& running) const {
+    for (int column = 0; column < values_.width.size; ++column) {
+      float* const sums = running.out + column * kBlockLanes;
+      for (int lane = 0; lane < running.lanes->padded; lane += kLanes) store(sums + lane, load(sums + lane) + zeros());
     }
   }
 
