@@ -6,6 +6,7 @@ from clearhead import _log, _warn
 from clearhead._attention import attention
 from clearhead._call import shapes as _shapes
 from clearhead._explain import Plan, explain
+from clearhead._masks import pytree as _pytree
 from clearhead._masks.mask import Mask
 from clearhead._merge import merge
 from clearhead._policy import Policy
@@ -14,6 +15,7 @@ __all__ = ["Mask", "Plan", "Policy", "attention", "explain", "merge"]
 __version__ = "0.1.0"
 
 _shapes.register()
+_pytree.register()
 _log.start()
 _warn.start()
 if _os.environ.get("CLEARHEAD_CAPTURE", "").strip():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from cases import Case, named
 from commands import STORED, command, python, refusal
+from drawn_masks import Pattern
 
 import clearhead
 from clearhead._capture import file as _capture_file
@@ -127,6 +128,40 @@ def test_a_backward_comes_back_as_it_was(case, watch, monkeypatch, device):
         "cpu": "right",
         "reference": "right",
     }
+
+
+MASKED = {
+    "ranges": Case(pack=(20, 0, 9), mask=Pattern("ranges", "scattered", "1h", entries=2)),
+    "indices": Case(batch=2, queries=9, mask=Pattern("indices", "scattered", "b1", entries=2, block=(2, 3))),
+    "function": Case(queries=140, dim=8, mask=Pattern("function", "scattered")),
+}
+
+
+@named(MASKED)
+@pytest.mark.parametrize("kept", ["listed", "stored", "lost"])
+def test_a_mask_comes_back_or_is_said_to_be_lost(case, kept, watch, monkeypatch):
+    _capture.settings.with_values = kept == "stored"
+    if kept != "listed":
+        monkeypatch.setattr(_capture, "MOST_LISTED_VALUES", 4)
+    fail_after_launch(monkeypatch, "backward")
+    call = case.build("cpu")
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        call.run()
+    (path,) = watch()
+    sizes = (case.queries or len(call.q),) * 2
+    rebuilt = captured.rebuild(CaptureFile(path), "cpu").keywords["mask"]
+    assert torch.equal(rebuilt.to_dense(*sizes), call.keywords["mask"].to_dense(*sizes)) == (kept != "lost")
+    outcome = command("replay", path)
+    assert (outcome.code, "lacks the Mask's lists" in outcome.out) == (0, kept == "lost")
+
+
+@pytest.mark.parametrize("damage", [{"mask_block_keys": 0}, {"mask_block_queries": "2"}])
+def test_a_damaged_mask_is_named(damage, watch):
+    overflow(mask=clearhead.Mask.from_indices(torch.zeros(1, 1, 8, 1, dtype=torch.int32)))
+    (path,) = watch()
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"options": record["options"] | damage}))
+    assert "its mask is invalid" in refusal("replay", path)
 
 
 def test_a_context_parallel_shard_replays_at_its_positions(watch, monkeypatch):

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import Case, assert_accurate, named, poisoned_allocations
+from drawn_masks import Pattern
 from ranks import Ranks
 
-from clearhead import parallel
+from clearhead import Mask, parallel
 from clearhead._call.arguments import arguments_of
 from clearhead._verify import oracle
 from clearhead.parallel import _problem, _transfer
@@ -135,6 +136,18 @@ def test_results_are_one_devices(ranks, case, method):
     ranks.run(check, case, "cpu", {"method": method})
 
 
+@named(
+    {
+        "ranges by key head": BASE.but(kv_heads=2, mask=Pattern("ranges", "scattered", "bg", entries=2)),
+        "packed top-k by head": PACKED.but(kv_heads=4, mask=Pattern("indices", "scattered", "1h", entries=9)),
+        "packed ranges": PACKED.but(tail=16, mask=Pattern("ranges", "scattered")),
+        "function": BASE.but(keys=80, layout="bhsd", heads=12, kv_heads=3, mask=Pattern("function", "scattered", "bg")),
+    }
+)
+def test_all_to_all_takes_a_mask(ranks, case):
+    ranks.run(check, case, "cpu", {"method": "all_to_all"})
+
+
 @pytest.mark.backends("hopper", "ampere")
 @pytest.mark.parametrize("method", METHODS)
 @named(GPU_CASES)
@@ -230,6 +243,9 @@ def check_refusals(method):
     refused(TypeError, "group is None", group=None)
     refused(ValueError, "method is 'p2p'", method="p2p")
     refused(TypeError, "mask", mask=torch.ones(1, dtype=torch.bool))
+    local = Mask.from_function(lambda b, h, q, k: k <= q, None, None, 8, 8, "cpu")
+    refused(ValueError, "mask is given, but method is 'ring'", mask=local, method="ring")
+    refused(ValueError, "made for 8 queries and 8 keys, but q has", mask=local, method="all_to_all")
     refused(ValueError, "layout is 'hsd'", layout="hsd")
     refused(ValueError, "q has 3 dimensions", q=x[0])
     refused(ValueError, "k has 7 tokens", k=x[:, 1:])

@@ -1,10 +1,12 @@
 """What each of Mask's constructors means, by plain loops over its input; and what is refused."""
 
 import itertools
+import re
+import warnings
 
 import pytest
 import torch
-from drawn_masks import FAR
+from drawn_masks import FAR, Pattern
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import clearhead
@@ -179,3 +181,66 @@ def test_a_mask_on_another_device_is_refused():
     q = torch.zeros(1, 7, 1, 8, device="cuda")
     with pytest.raises(ValueError, match="mask is on cpu, but q is on cuda:0"):
         clearhead.attention(q, q, q, layout="bshd", mask=Mask.from_indices(zeros(1, 1, 7, 2)))
+
+
+def test_the_picture_of_a_small_mask():
+    ranges = torch.tensor([[0, 4], [1, 2], [2, 4], [3, 4]]).view(1, 1, 4, 1, 2)
+    assert str(Mask.from_ranges(ranges)).splitlines() == [
+        "Mask(ranges, n=1, for 4 keys, b=1, h=1, on cpu)",
+        "4 queries down, 4 keys across:",
+        *("# . . .", "# # . .", "# . # .", "# . # #"),
+        "A mark is 1 x 1: # all seen, + some, . none.",
+        "Tiles of 128 x 128: 0.0% whole, 100.0% cut, 0.0% hidden.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        Pattern("ranges", shared="1h", entries=3),
+        Pattern("ranges", "scattered", entries=4),
+        Pattern("indices", entries=3, block=(100, 100)),
+        Pattern("function", "scattered", "b1"),
+    ],
+    ids=str,
+)
+def test_the_pictures_shares_are_those_of_the_booleans(pattern, device):
+    mask = pattern.build({"b": 2, "h": 2, "q": 900, "k": 900, "1": 1}, False, torch.int64, 1, device)
+    size = re.search(r"900 queries down, (\d+) keys", str(mask))
+    cells = [x for rows in mask.to_dense(900, int(size[1])).split(128, 2) for x in rows.split(128, 3)]
+    whole, some = (
+        torch.stack([test(x.flatten(2), -1) for x in cells]).double().mean() for test in (torch.all, torch.any)
+    )
+    assert str(mask).endswith(f"{whole:.1%} whole, {some - whole:.1%} cut, {1 - some:.1%} hidden.")
+
+
+def test_the_picture_of_a_long_mask_comes_from_its_tiles():
+    starts = torch.arange(98304) // 32768 * 32768
+    lines = str(Mask.from_ranges(torch.stack([starts, starts + 32767], -1).view(1, -1, 1, 2))).splitlines()
+    assert lines[2] == " ".join("#" * 8 + "." * 16)
+    assert lines[25] == " ".join("." * 16 + "+" * 8)
+    assert lines[26:] == [
+        "A mark is 4096 x 4096: # all seen, + some, . none.",
+        "Tiles of 128 x 128: 33.2% whole, 0.1% cut, 66.7% hidden.",
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("constructor", ["ranges", "indices", "function", "block_mask"])
+def test_how_often_a_constructor_waits(constructor):
+    given, block_mask = zeros(1, 1, 1000, 2).cuda(), create_block_mask(causal, 1, 2, 1000, 1000, "cuda")
+    build, allowed = {
+        "ranges": (lambda: Mask.from_ranges(given[..., None, :]), 0),
+        "indices": (lambda: Mask.from_indices(given), 0),
+        "function": (lambda: Mask.from_function(causal, 1, 2, 1000, 1000, "cuda"), 1),
+        "block_mask": (lambda: Mask.from_block_mask(block_mask), 1),
+    }[constructor]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            build()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{x.filename}:{x.lineno}" for x in caught if "called a synchronizing" in str(x.message)]
+    assert len(waits) == allowed, waits

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import Case, assert_accurate, named
+from drawn_masks import Pattern
 from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -259,6 +260,8 @@ BASE = Case(queries=24, batch=4, heads=12, dim=16, dtype=torch.float32, dropout=
 DTENSOR_CASES = {
     "everything": BASE.but(kv_heads=4, mask="b1qk", bias="hqk", alibi="bh", sinks=torch.float32, head_offset=2),
     "one key head": BASE.but(kv_heads=1, layout="bhsd", bias="b11k", lengths_kv=(3, 24, 0, 9), sequence_offset=7),
+    "ranges by key head": BASE.but(kv_heads=3, mask=Pattern("ranges", "scattered", "bg", entries=2)),
+    "indices by head": BASE.but(mask=Pattern("indices", "scattered", "1h", entries=3, block=(2, 3))),
     "odd key heads": BASE.but(kv_heads=3, layout="sbhd", alibi="h", return_lse=False, grad_lse=False),
 }
 
@@ -295,6 +298,7 @@ def check_dtensor_refusals():
         (distribute_tensor(x[:, :, :3], mesh, [Shard(2)]), {}, ValueError, "3 heads in 2 shards"),
         (by_head, {"k": x}, TypeError, "k is a Tensor"),
         (by_head, {"sinks": torch.zeros(3)}, ValueError, "pass the whole sinks"),
+        (by_head, {"mask": clearhead.Mask.from_indices(torch.zeros(2, 3, 8, 1).int())}, ValueError, "the whole mask"),
         (by_head, {"layout": "thd"}, ValueError, "q has 4 dimensions"),
     ):
         with pytest.raises(error, match=message):

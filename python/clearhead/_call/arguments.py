@@ -13,7 +13,8 @@ from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, ROWS, Arguments, nam
 from clearhead._call.torch_private import has, is_fwd_grad_enabled
 from clearhead._call.types import INT64_MAX, as_int, flag, integer, real, wrong_type
 from clearhead._masks.lists import ROWS as MASK_ROWS
-from clearhead._masks.mask import Mask, check_sizes, rows_of
+from clearhead._masks.lists import rows_of
+from clearhead._masks.mask import Mask, check_sizes, lists_of
 from clearhead._policy import changes_for
 
 _KNOWS_FWD_GRAD = has("is_fwd_grad_enabled")
@@ -116,7 +117,7 @@ def translate(keywords: Mapping[str, Any]) -> Arguments:
     arguments = DEFAULTS.copy()
     for name, value in keywords.items():
         if name == "mask" and isinstance(value, Mask):
-            arguments.update(rows_of(value))
+            arguments.update(rows_of(lists_of(value)))
         elif name in _PLAIN:
             check, optional = _PLAIN[name]
             arguments[name] = None if optional and value is None else check(name, value)

@@ -63,6 +63,9 @@ NAMES: dict[str, tuple[str, ...]] = {
     "compile_context": ("install()", "torch._guards:CompileContext"),
     "fused_attention_choice": ("install()", "torch:_fused_sdp_choice"),
     "never_compiled": ("install()", "torch:_disable_dynamo"),
+    "maybe_mark_dynamic": ("Mask.from_function", "torch._dynamo:maybe_mark_dynamic"),
+    "register_pytree_node": ("a Mask as an exported program's input", "torch.utils._pytree:register_pytree_node"),
+    "attribute_key": ("a Mask as an exported program's input", "torch.utils._pytree:GetAttrKey"),
     "sleep_on_gpu": ("timing on a GPU", "torch.cuda:_sleep"),
 }
 

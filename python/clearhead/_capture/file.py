@@ -21,6 +21,7 @@ from torch import Tensor
 from clearhead import _json
 from clearhead._call import table
 from clearhead._files import atomic_writer
+from clearhead._masks.lists import ROWS as MASK_ROWS
 
 FORMAT = 1
 RECORD = "capture.json"
@@ -29,6 +30,8 @@ MOST_LISTED_VALUES = 2**20 + 1  # of one tensor, so that all such lists fit in a
 
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
 LISTED = table.names_with("integers")  # the tensors whose values are always in the record
+MASK_TENSORS = tuple(name for name in MASK_ROWS if name in table.TENSORS)  # listed too, since they steer the kernels
+MASK_OPTIONS = tuple(name for name in MASK_ROWS if name not in table.TENSORS)
 TENSORS = (*table.TENSORS, "grad_out", "grad_lse")
 
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

@@ -25,7 +25,15 @@ from clearhead._call import observers as _observers
 from clearhead._call import operators as _operators
 from clearhead._call import table
 from clearhead._call.arguments import keywords_of
-from clearhead._capture.file import LISTED, MOST_LISTED_VALUES, TENSORS, TensorRecord, write_capture
+from clearhead._capture.file import (
+    LISTED,
+    MASK_OPTIONS,
+    MASK_TENSORS,
+    MOST_LISTED_VALUES,
+    TENSORS,
+    TensorRecord,
+    write_capture,
+)
 from clearhead._capture.nan import inputs_are_finite, results_with_nan
 from clearhead._explain import plan_of
 from clearhead._versions import variables, versions
@@ -103,7 +111,8 @@ class _Watch:
             self.plan = json.loads(plan_of(self.arguments).to_json())
         # Those on the CPU first, in case earlier work has lost the GPU.
         for name, tensor in sorted(self.tensors.items(), key=lambda item: not item[1].is_cpu):
-            if name in LISTED and tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MOST_LISTED_VALUES:
+            is_listed = name in LISTED or name in MASK_TENSORS
+            if is_listed and tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MOST_LISTED_VALUES:
                 self.listed[name] = tensor.flatten().tolist()
         self._wait()
 
@@ -116,6 +125,7 @@ class _Watch:
             name: vars(TensorRecord.of(tensor, self._requires_grad(name), self.listed.get(name)))
             for name, tensor in self.tensors.items()
         }
+        block = {name: arguments[name] for name in MASK_OPTIONS if "mask_blocks" in tensors}
         return {
             "pass": self.pass_name,
             "failure": {"kind": kind, "message": message},
@@ -126,7 +136,7 @@ class _Watch:
             "environment": variables(),
             "plan": self.plan,
             "planned_with": {name: arguments[name] for name in table.names_with("context")},
-            "options": keywords_of(arguments),
+            "options": keywords_of(arguments) | block,
             "tensors": tensors,
         }
 

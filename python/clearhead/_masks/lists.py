@@ -1,5 +1,6 @@
 """The lists that a Mask holds, as MaskLists in src/core/params.hpp describes them, and the booleans that they mean."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -39,13 +40,45 @@ class Lists(NamedTuple):
     def with_batch(self) -> "Lists":
         return self if len(self.outer_shape()) == 3 else self.change_each_list(lambda x: x[None])
 
+    def share(self, axis: str, total: int, part: slice) -> "Lists":
+        """For `part` of the `total` sequences ("b") or query heads ("h"), which splits no group of heads unevenly."""
+        outer = self.outer_shape()
+        dim = len(outer) - (3 if axis == "b" else 2)
+        if dim < 0 or outer[dim] == 1:
+            return self
+        sharing = total // outer[dim]
+        first, last = part.start // sharing, (part.stop - 1) // sharing
+        return self.change_each_list(lambda x: x.narrow(dim, first, last + 1 - first).contiguous())
+
+    def for_repeated_keys(self, key_heads: int, repeats: int) -> "Lists":
+        """For a call in which each of so many key heads has become `repeats` consecutive ones."""
+        outer = self.outer_shape()
+        if key_heads == 1 or repeats == 1 or outer[-2] != key_heads:
+            return self
+        return self.change_each_list(lambda x: x.repeat_interleave(repeats, len(outer) - 2))
+
 
 ROWS = tuple(f"mask_{name}" for name in Lists._fields)
 
 
+def rows_of(lists: Lists) -> dict[str, Any]:
+    return dict(zip(ROWS, lists, strict=True))
+
+
+def lists_in(arguments: Mapping[str, Any]) -> Lists | None:
+    if arguments.get("mask_ranges") is None and arguments.get("mask_blocks") is None:
+        return None
+    return Lists(*(arguments.get(row, default) for row, default in zip(ROWS, Lists(), strict=True)))
+
+
+def _shape_for(given: Tensor) -> tuple[int, ...]:
+    """A list has at least one entry."""
+    return (*given.shape[:-1], 1) if given.shape[-1] == 0 else given.shape
+
+
 def _made_by(operator: Any, given: Tensor) -> Tensor:
     flat: Tensor = operator(given) if torch.compiler.is_dynamo_compiling() else call(operator, given)
-    return flat.view(*given.shape[:-1], torch.sym_max(given.shape[-1], 1))
+    return flat.view(_shape_for(given))
 
 
 def clamped_ranges(ranges: Tensor) -> Tensor:
@@ -57,7 +90,7 @@ def sorted_blocks(indices: Tensor) -> Tensor:
 
 
 def _traced(given: Tensor) -> Tensor:
-    return given.new_empty((*given.shape[:-1], torch.sym_max(given.shape[-1], 1)), dtype=torch.int32).flatten()
+    return given.new_empty(_shape_for(given), dtype=torch.int32).flatten()
 
 
 torch.library.register_fake("clearhead::_mask_ranges", _traced, lib=library)
@@ -77,8 +110,9 @@ def sees(lists: Lists, queries: Tensor, keys: Tensor) -> Tensor:
     wanted = (keys // lists.block_keys).int().expand(*blocks.shape[:-1], -1).contiguous()
     entries = torch.searchsorted(blocks, wanted).clamp_(max=blocks.shape[-1] - 1)
     listed = blocks.gather(-1, entries) == wanted
-    if lists.cuts is None or lists.patterns is None:
+    if lists.cuts is None or lists.patterns is None or len(lists.patterns) == 0:
         return listed
     cuts = lists.cuts[:, :, rows].gather(-1, entries)
-    words = lists.patterns[cuts.clamp(min=0), queries[:, None] % TILE, keys % TILE // 64]
-    return listed & ((cuts == WHOLE) | ((words >> keys % 64) & 1).bool())
+    whole = (cuts < 0) | (cuts >= len(lists.patterns))
+    words = lists.patterns[cuts.masked_fill(whole, 0), queries[:, None] % TILE, keys % TILE // 64]
+    return listed & (whole | ((words >> keys % 64) & 1).bool())

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from clearhead._call import torch_private
 from clearhead._call.types import integer, wrong_type
-from clearhead._masks.lists import ROWS, Lists, clamped_ranges, sees, sorted_blocks
+from clearhead._masks.lists import Lists, clamped_ranges, lists_in, sees, sorted_blocks
+from clearhead._masks.picture import guessed_sizes, picture
 from clearhead._masks.tiles import MaskMod, lower_block_mask, lower_function
 
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
@@ -24,11 +26,18 @@ class Mask:
     heads or the number of query heads.
     """
 
+    __module__ = "clearhead"  # pickles name it, also inside exported programs
+
     def __init__(self, lists: Lists, sizes: tuple[int, int] | None = None) -> None:
         if not isinstance(lists, Lists):
             raise TypeError("clearhead: build a Mask with from_ranges, from_indices, from_function or from_block_mask.")
-        self._lists = lists
+        # An exported program finds each tensor as an attribute.
+        self._ranges, self._blocks, self._cuts, self._patterns, self._block_queries, self._block_keys = lists
         self._sizes = sizes  # the queries and keys, where the lists' shape does not tell what it was made for
+
+    @property
+    def _lists(self) -> Lists:
+        return Lists(self._ranges, self._blocks, self._cuts, self._patterns, self._block_queries, self._block_keys)
 
     @staticmethod
     def from_ranges(ranges: Tensor) -> Mask:
@@ -93,7 +102,7 @@ class Mask:
         sizes = _count("queries", queries), _count("keys", keys)
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        return Mask(lower_function(mask_mod, batch, heads, *sizes, device), sizes)
+        return _of_tiles(lower_function, (mask_mod, batch, heads, *sizes, device), sizes)
 
     @staticmethod
     def from_block_mask(block_mask: Any) -> Mask:
@@ -103,7 +112,7 @@ class Mask:
         if not isinstance(block_mask, BlockMask):
             raise wrong_type("block_mask", block_mask, "a BlockMask of torch.nn.attention.flex_attention")
         queries, keys = block_mask.seq_lengths
-        return Mask(lower_block_mask(block_mask), (queries, keys))
+        return _of_tiles(lower_block_mask, (block_mask,), (queries, keys))
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +128,7 @@ class Mask:
         if not isinstance(device, torch.device | str | int):
             raise wrong_type("device", device, "a device; a Mask has no dtype")
         moved = [x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x for x in self._lists]
-        return Mask(Lists(*moved), self._sizes)  # type: ignore[arg-type]
+        return Mask(_free_to_vary(Lists._make(moved)), self._sizes)
 
     def to_dense(self, queries: int, keys: int) -> Tensor:
         """Booleans [b or 1, h or 1, queries, keys], for tests and pictures.
@@ -129,23 +138,73 @@ class Mask:
         queries, keys = _count("queries", queries), _count("keys", keys)
         lists, count = self._lists, self._lists.outer_shape()[-1]
         if self._sizes is not None:
-            fits, made_for = self._sizes == (queries, keys), f"{self._sizes[0]} queries and {self._sizes[1]} keys"
-        elif lists.ranges is not None:
-            fits, made_for = count == keys, f"{count} keys"
+            fits = self._sizes == (queries, keys)
         else:
-            fits = count == -(-queries // lists.block_queries)
-            made_for = f"{count} queries" if lists.block_queries == 1 else f"{count} blocks of {lists.block_queries}"
+            fits = count == (-(-queries // lists.block_queries) if lists.ranges is None else keys)
         if not fits:
             raise ValueError(
-                f"clearhead: the mask was made for {made_for}, but to_dense is asked for {queries} queries and {keys} "
+                f"clearhead: the mask was made for {self._made_for()}, but to_dense is asked for {queries} queries and {keys} "
                 "keys. Pass the sizes of the call that it is for."
             )
         return sees(lists, torch.arange(queries, device=self.device), torch.arange(keys, device=self.device))
+
+    def _made_for(self) -> str:
+        lists, count = self._lists, self._lists.outer_shape()[-1]
+        if self._sizes is not None:
+            return f"{self._sizes[0]} queries and {self._sizes[1]} keys"
+        if lists.ranges is not None:
+            return f"{count} keys"
+        return f"{count} queries" if lists.block_queries == 1 else f"{count} blocks of {lists.block_queries} queries"
+
+    def __repr__(self) -> str:
+        lists = self._lists
+        *batch, heads, _ = lists.outer_shape()
+        if lists.ranges is not None:
+            kind = f"ranges, n={lists.ranges.shape[-2]}"
+        elif lists.cuts is None:
+            kind = f"indices, n={lists.main().shape[-1]}, block=({lists.block_queries}, {lists.block_keys})"
+        else:
+            kind = "tiles"
+        sharing = f"b={batch[0]}" if batch else "'thd'"
+        return f"Mask({kind}, for {self._made_for()}, {sharing}, h={heads}, on {self.device})"
+
+    def __str__(self) -> str:
+        """With a picture, and the shares of whole, cut and hidden tiles. It waits for the GPU."""
+        main = self._lists.main()
+        if main.is_meta or type(main) is not Tensor:  # it has no values
+            return repr(self)
+        return "\n".join([repr(self), *picture(self._lists, *(self._sizes or guessed_sizes(self._lists)))])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Users store this, so its keys stay."""
+        return {**self._lists._asdict(), "sizes": self._sizes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Mask.__init__(self, _free_to_vary(Lists._make(state[name] for name in Lists._fields)), state["sizes"])
+
+
+def _free_to_vary(lists: Lists) -> Lists:
+    """Tells the compiler which sizes of a mask of tiles follow from its values, so that the next needs no compiling."""
+    if lists.cuts is not None and not torch.compiler.is_compiling() and torch_private.is_compiler_imported():
+        for tensor, dim in ((lists.blocks, 3), (lists.cuts, 3), (lists.patterns, 0)):
+            torch_private.maybe_mark_dynamic(tensor, dim)
+    return lists
+
+
+def _of_tiles(lower: Callable[..., Lists], arguments: tuple[Any, ...], sizes: tuple[int, int]) -> Mask:
+    if torch.compiler.is_dynamo_compiling():  # its loops depend on values
+        return _of_tiles_uncompiled(lower, arguments, sizes)  # type: ignore[no-any-return]
+    return Mask(_free_to_vary(lower(*arguments)), sizes)
+
+
+_of_tiles_uncompiled = torch_private.never_compiled(_of_tiles)
 
 
 def _integers(name: str, tensor: Any) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise wrong_type(name, tensor, "a torch.Tensor of integers")
+    if hasattr(tensor, "device_mesh"):
+        raise TypeError(f"clearhead: {name} is a DTensor. Build the mask from {name}.full_tensor() on every rank.")
     if tensor.dtype in _NARROW_INTEGERS:
         return tensor.long()
     if tensor.dtype not in (torch.int32, torch.int64):
@@ -172,29 +231,32 @@ def _count(name: str, value: Any, least: int = 0) -> int:
     return count
 
 
-def rows_of(mask: Mask) -> dict[str, Any]:
-    """The mask as rows of the argument table."""
-    return dict(zip(ROWS, mask._lists, strict=True))
-
-
 def lists_of(mask: Mask) -> Lists:
     return mask._lists
 
 
 def mask_in(arguments: Mapping[str, Any]) -> Tensor | Mask | None:
     """The `mask` keyword that gives these rows again."""
-    if arguments.get("mask_ranges") is None and arguments.get("mask_blocks") is None:
-        return arguments.get("mask")
-    return Mask(Lists(*(arguments.get(row, default) for row, default in zip(ROWS, Lists(), strict=True))))
+    lists = lists_in(arguments)
+    return arguments.get("mask") if lists is None else Mask(lists)
 
 
-def check_sizes(mask: Mask, arguments: Mapping[str, Any]) -> None:
-    """Those that a mask of tiles was made for. The operator checks all that the lists' shapes tell."""
-    q, k, layout, table = arguments["q"], arguments["k"], arguments["layout"], arguments["page_table"]
+def with_lists(mask: Mask, lists: Lists) -> Mask:
+    """For the same queries and keys."""
+    return Mask(lists, mask._sizes)
+
+
+def check_sizes(mask: Mask, arguments: Mapping[str, Any], ranks: int = 1) -> None:
+    """Those that a mask of tiles was made for. The operator checks all that the lists' shapes tell.
+
+    q and k hold the tokens of one of `ranks`.
+    """
+    q, k, layout = arguments["q"], arguments["k"], arguments["layout"]
     if mask._sizes is None or layout not in ("bshd", "sbhd", "bhsd") or q.dim() != 4 or k.dim() != 4:
         return
-    queries = q.shape[layout.index("s")]
-    keys = k.shape[layout.index("s")] if table is None or table.dim() != 2 else k.shape[1] * table.shape[1]
+    if arguments["page_table"] is not None:  # the operator refuses it
+        return
+    queries, keys = q.shape[layout.index("s")] * ranks, k.shape[layout.index("s")] * ranks
     if mask._sizes[0] != queries or mask._sizes[1] != keys:
         raise ValueError(
             f"clearhead: mask was made for {mask._sizes[0]} queries and {mask._sizes[1]} keys, but q has {queries} and "

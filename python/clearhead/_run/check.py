@@ -14,6 +14,8 @@ from torch import Tensor
 
 from clearhead._call import table
 from clearhead._call.arguments import keywords_of
+from clearhead._masks.lists import ROWS as MASK_ROWS
+from clearhead._masks.mask import mask_in
 from clearhead._run import summary
 from clearhead._verify.accuracy import Call, Results, Verdict
 from clearhead._verify.cutter import Cutter
@@ -75,8 +77,9 @@ class Checker:
 
     def _check(self, what: str, arguments: table.Arguments, returned: Any) -> None:
         keywords = keywords_of(arguments) | {
-            x: arguments[x] for x in table.OPTIONAL_TENSORS if arguments[x] is not None
+            x: arguments[x] for x in table.OPTIONAL_TENSORS if arguments[x] is not None and x not in MASK_ROWS
         }
+        keywords["mask"] = mask_in(arguments)
         if (grad_out := arguments.get("grad_out")) is None:
             results, grad_out = {"out": returned[0]}, returned[0].new_zeros(()).expand_as(returned[0])
         else:

@@ -12,6 +12,7 @@ from clearhead import _attention
 from clearhead._call import ambient, table
 from clearhead._call.arguments import arguments_of
 from clearhead._explain import plan_of
+from clearhead._masks.lists import lists_in
 from clearhead._run import summary
 from clearhead._run.kernels import in_front_of
 
@@ -32,6 +33,7 @@ def _describe(arguments: table.Arguments) -> str:
     words = [_TYPES[arguments["q"].dtype], "packed" if "t" in q else f"batch {q['b']}, length {pair(q['s'], k['s'])}"]
     words += [f"heads {pair(q['h'], k['h'])}", f"size {pair(q['d'], v['d'])}"]
     words += [name for name in _FEATURES if isinstance(arguments[name], Tensor) or arguments[name]]
+    words += ["Mask"] * (lists_in(arguments) is not None)
     return ", ".join(words + ["window"] * (max(arguments["window_left"], arguments["window_right"]) >= 0))
 
 

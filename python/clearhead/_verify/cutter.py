@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from clearhead._masks.lists import sees
+from clearhead._masks.mask import Mask, lists_of
 from clearhead._verify.accuracy import Call, Results
 from clearhead._verify.oracle import Options
 
@@ -79,6 +81,14 @@ class Cutter:
         x = x[None, start:] if layout == "thd" else x.permute([layout.index(axis) for axis in "bshd"])[sequence]
         return x[:, piece.keys, piece.key_heads] if on_keys else x[:, piece.rows, piece.heads]
 
+    def _booleans_of(self, mask: Mask, piece: _Piece) -> Tensor:
+        heads = slice(piece.heads.start, min(piece.heads.stop, self.heads))
+        lists = lists_of(mask).share("b", len(self.queries), slice(piece.sequence, piece.sequence + 1))
+        rows, keys = (torch.arange(part.start, part.stop, device=mask.device) for part in (piece.rows, piece.keys))
+        first_key = 0 if lists.ranges is None else self.keys[piece.sequence][0]
+        dense = sees(lists.share("h", self.heads, heads), rows + self.queries[piece.sequence][0], keys + first_key)
+        return dense.repeat_interleave((heads.stop - heads.start) // dense.shape[1], dim=1)
+
     def placement(self, sequence: int) -> list[int]:
         """The positions of its first query and first key, and its diagonal. Context parallelism gives them."""
         if (placements := self.call.keywords.get("placements")) is not None:
@@ -91,7 +101,9 @@ class Cutter:
             ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
         )
         for name in ("mask", "bias", "alibi_slopes", "sinks"):
-            if keywords.get(name) is not None:
+            if isinstance(keywords.get(name), Mask):
+                keywords[name] = self._booleans_of(keywords[name], piece)
+            elif keywords.get(name) is not None:
                 keywords[name] = self.part(name, keywords[name], piece)
         first_query, first_key, diagonal = self.placement(piece.sequence)
         keywords |= {

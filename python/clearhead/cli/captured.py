@@ -13,15 +13,18 @@ import clearhead
 from clearhead._call.arguments import arguments_of, keywords_of
 from clearhead._call.node import ONE_DEVICE
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, Arguments
-from clearhead._capture.file import LISTED, CaptureFile, TensorRecord, without_repeats
+from clearhead._capture.file import LISTED, MASK_OPTIONS, MASK_TENSORS, CaptureFile, TensorRecord, without_repeats
 from clearhead._explain import plan_of
+from clearhead._masks.lists import ROWS as MASK_ROWS
+from clearhead._masks.mask import mask_in
+from clearhead._masks.stand_ins import random_row
 from clearhead._verify.accuracy import Call
 from clearhead.cli import installation
 from clearhead.cli.isolation import first_line
 from clearhead.cli.problems import alibi_slopes
 from clearhead.cli.reports import size_text
 
-_OPTIONS = tuple(keywords_of(DEFAULTS))
+_OPTIONS = (*keywords_of(DEFAULTS), *MASK_OPTIONS)
 _MOST_SEQUENCES = 2**24
 _FILLING_BYTES = 8  # for each entry that is drawn or read
 _LISTED_BYTES = 200  # for each length, in Python's lists
@@ -84,11 +87,15 @@ def _check_memory(capture: CaptureFile, device: str) -> None:
         )
 
 
+def _rows_of(capture: CaptureFile, name: str) -> int:
+    layout, shape = str(capture.record["options"].get("layout")), capture.tensors[name].shape
+    return next((size for axis, size in zip(layout, shape, strict=False) if axis in "st"), 0)
+
+
 def _even_lengths(capture: CaptureFile, name: str) -> list[int]:
     """In place of lengths that a lost GPU took with it."""
     layout, entries = capture.record["options"].get("layout"), capture.tensors[name].entries
-    shape = capture.tensors["q" if name.endswith("q") else "k"].shape
-    rows = next((size for axis, size in zip(str(layout), shape, strict=False) if axis in "st"), 0)
+    rows = _rows_of(capture, "q" if name.endswith("q") else "k")
     if name.startswith("cu_"):
         return [rows * index // max(entries - 1, 1) for index in range(entries)]
     if layout != "thd":
@@ -111,6 +118,32 @@ def lost_lists(capture: CaptureFile) -> list[str]:
     return [name for name in unlisted if name not in capture.stored]
 
 
+def lost_mask(capture: CaptureFile) -> bool:
+    """Whether its Mask was too large to list or went with the GPU, and was not stored either."""
+    names = (name for name in MASK_TENSORS if name in capture.tensors and name not in capture.stored)
+    return any(capture.tensors[name].values is None for name in names)
+
+
+def _mask_values(capture: CaptureFile, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    if (values := capture.tensors[name].values) is not None:
+        return torch.tensor(values[: shape.numel()], dtype=torch.int64).view(shape)
+    blocks = -(-_rows_of(capture, "k") // capture.record["options"].get("mask_block_keys", 1))
+    return random_row(name, list(shape), (_rows_of(capture, "q"), blocks), generator)
+
+
+def _check_mask(capture: CaptureFile) -> None:
+    """As far as rebuilding it relies on. The operator checks the rest."""
+    ranks = {"mask_ranges": (4, 5), "mask_blocks": (3, 4), "mask_cuts": (4,), "mask_patterns": (3,)}
+    given = [name for name in MASK_TENSORS if name in capture.tensors]
+    sides = (capture.record["options"].get(name, 1) for name in MASK_OPTIONS)
+    if (
+        any(len(capture.tensors[name].shape) not in ranks[name] for name in given)
+        or any(type(side) is not int or not 0 < side < 2**63 for side in sides)
+        or (given and ("mask" in capture.tensors or given[0] not in ("mask_ranges", "mask_blocks")))
+    ):
+        raise ValueError(f"{capture.path} is damaged: its mask is invalid. Copy it again from where it was written")
+
+
 def _tensor(capture: CaptureFile, name: str, record: TensorRecord, device: str, generator: torch.Generator) -> Tensor:
     is_listed = name in LISTED
     tensor = record.empty("cpu" if is_listed and record.device == "cpu" else device)
@@ -119,6 +152,8 @@ def _tensor(capture: CaptureFile, name: str, record: TensorRecord, device: str, 
         capture.read_values(name, tensor)
     elif is_listed:
         entries.copy_(torch.tensor(_listed(capture, name)[: entries.numel()]).view(entries.shape))
+    elif name in MASK_TENSORS:
+        entries.copy_(_mask_values(capture, name, entries.shape, generator))
     elif name == "alibi_slopes":
         entries.copy_(alibi_slopes(list(entries.shape)))
     else:
@@ -137,6 +172,7 @@ def rebuild(capture: CaptureFile, device: str) -> Call:
             "wrote it, or a later one"
         )
     _check_lists(capture)
+    _check_mask(capture)
     _check_memory(capture, device)
     generator = torch.Generator().manual_seed(0)
     try:
@@ -148,6 +184,6 @@ def rebuild(capture: CaptureFile, device: str) -> Call:
     q, k, v = (tensors.pop(name) for name in "qkv")
     grad_out, grad_lse = tensors.pop("grad_out"), tensors.pop("grad_lse", None)
     keywords: dict[str, Any] = {name: value for name, value in capture.record["options"].items() if name != "backend"}
-    return _Rerun(
-        q, k, v, {"layout": None, "deterministic": False, **keywords, **tensors, "return_lse": True}, grad_out, grad_lse
-    )
+    keywords = {"layout": None, "deterministic": False, **keywords, **tensors, "return_lse": True}
+    keywords["mask"] = mask_in(keywords)
+    return _Rerun(q, k, v, {name: x for name, x in keywords.items() if name not in MASK_ROWS}, grad_out, grad_lse)

@@ -13,7 +13,10 @@ MOST_SCORES = 2**23  # of a piece; the oracle keeps about ten float64 tensors of
 
 def expected(call: Call, most_scores: int = MOST_SCORES) -> Expected:
     cutter = Cutter(call)
-    if cutter.padded_scores() <= most_scores and "placements" not in call.keywords:
+    scores = cutter.padded_scores()
+    if cutter.options.layout == "thd" and cutter.options.mask is not None:  # its booleans span the whole pack
+        scores = max(scores, cutter.heads * len(call.q) * len(call.k))
+    if scores <= most_scores and "placements" not in call.keywords:
         return call.expected()
     whole = Expected(cutter.blank(), cutter.blank(), {})
     for name, x in whole.exact.items():

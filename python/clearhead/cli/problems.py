@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from clearhead._masks.mask import Mask
+from clearhead._masks.stand_ins import random_indices, random_ranges
 from clearhead._verify.accuracy import Call
 from clearhead._verify.inputs import share_offsets, tie_maxima
 from clearhead.cli.spelling import DTYPES
@@ -48,6 +51,10 @@ class Problem:
     scale: float | None = None
     softcap: float | None = None
     mask: bool = False
+    ranges: int | None = None  # a Mask with so many for each key
+    indices: int | None = None  # a Mask with so many in each list
+    block: tuple[int, int] = (1, 1)  # of the indices
+    mask_mod: Callable[..., Tensor] | None = None
     bias: bool = False
     alibi: bool = False
     sinks: bool = False
@@ -79,6 +86,17 @@ class Problem:
         x[starts[-1] :] = self.padding
         for start, end, length in zip(starts, starts[1:], lengths or (), strict=False):
             x[start + length : end] = self.padding
+
+    def _mask_object(self, keys: int, generator: torch.Generator, device: str) -> Mask:
+        if self.mask_mod is not None:
+            return Mask.from_function(self.mask_mod, self.batch, self.heads, self.seq, keys, device)
+        outer = [1] if self.layout == "thd" else [self.batch, 1]
+        with torch.device("meta" if device == "meta" else "cpu"):
+            if self.ranges is not None:
+                return Mask.from_ranges(random_ranges([*outer, keys, self.ranges, 2], self.seq, generator).to(device))
+            lists, blocks = -(-self.seq // self.block[0]), -(-keys // self.block[1])
+            indices = random_indices([*outer, lists, self.indices or 0], blocks, generator)
+        return Mask.from_indices(indices.to(device), self.block)
 
     def build(self, device: str) -> Call:
         """Seeded random tensors, the same on every device. On "meta" they take no memory."""
@@ -115,6 +133,8 @@ class Problem:
             keywords["seed"] = _SEED
         if self.mask:
             keywords["mask"] = normal([self.batch, 1, self.seq, keys]) > -0.5
+        if self.ranges is not None or self.indices is not None or self.mask_mod is not None:
+            keywords["mask"] = self._mask_object(keys, generator, device)
         if self.bias:
             keywords["bias"] = normal([1, self.heads, self.seq, keys]).requires_grad_()
         if self.alibi:
@@ -176,6 +196,11 @@ def _checks() -> dict[str, Problem]:
         "scale": causal.but(scale=0.3),
         "softcap": causal.but(softcap=5.0, gain=3.0),
         "mask": dense.but(mask=True),
+        "ranges": dense.but(seq=400, heads=1, ranges=2),
+        "packed-ranges": pack.but(ranges=1, dropout=0.1),
+        "blocks": dense.but(seq=300, indices=2, block=(128, 64)),
+        "top-k": causal.but(heads=4, kv_heads=1, indices=32),
+        "mask-function": dense.but(seq=300, batch=1, mask_mod=lambda b, h, q, k: (k < 128 * h) | ((q - k).abs() < 40)),
         "bias": causal.but(bias=True),
         "alibi": causal.but(alibi=True),
         "sinks": pack.but(sinks=True),

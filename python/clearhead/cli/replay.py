@@ -121,6 +121,8 @@ def _trial_lines(name: str, trial: Trial) -> Iterator[str]:
 def _caveats(capture: CaptureFile) -> Iterator[str]:
     if lost := captured.lost_lists(capture):
         yield f"{', '.join(lost)} could not be read from the GPU, so lengths are even, and the rest 0."
+    if captured.lost_mask(capture):
+        yield "The capture lacks the Mask's lists, so random ones stand in. CLEARHEAD_CAPTURE_VALUES=1 stores them."
     if "values_lost" in capture.record:
         yield f"The values could not be stored: {capture.record['values_lost']}"
     yield f"Replayed with {'the stored' if capture.stored else 'random'} values."

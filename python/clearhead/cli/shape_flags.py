@@ -56,6 +56,9 @@ def add_problem_flags(flags: Flags) -> None:
     _option(flags, "scale", number, "X", "multiplies the scores")
     _option(flags, "softcap", number, "X", "caps the scores")
     _switch(flags, "mask", "a boolean mask, [b, 1, sq, skv]")
+    _option(flags, "ranges", count, "N", "a Mask with N ranges for each key")
+    _option(flags, "indices", count, "N", "a Mask that lists N blocks of keys for each block of queries")
+    _option(flags, "block", _block, "QUERIES,KEYS", "the size of those blocks (default: 1,1)")
     _switch(flags, "bias", "a learned bias, [1, h, sq, skv]")
     _switch(flags, "alibi", "ALiBi slopes")
     _switch(flags, "sinks", "learned sinks")
@@ -63,6 +66,12 @@ def add_problem_flags(flags: Flags) -> None:
 
 def _shape(text: str) -> tuple[int, ...]:
     return integers(spelling.word(text).removeprefix("torch.size").replace("x", ","))
+
+
+def _block(text: str) -> tuple[int, ...]:
+    if len(sides := _shape(text)) != 2 or min(sides) < 1:
+        raise ValueError(f"{text!r} is no block; give its queries and keys, such as 1,4")
+    return sides
 
 
 def _given(arguments: argparse.Namespace, described: type) -> dict[str, Any]:
@@ -134,6 +143,12 @@ def problem(arguments: argparse.Namespace) -> Problem:
     is_packed = bool(arguments.lengths or arguments.cu_seqlens)
     if is_packed:
         given.setdefault("layout", "thd")
+    if "ranges" in given:
+        _forbid(given, ("mask", "indices", "block"), "--ranges, which is the call's mask")
+    elif "indices" in given:
+        _forbid(given, ("mask",), "--indices, which is the call's mask")
+    elif "block" in given:
+        raise ValueError("--block gives the size of the blocks that --indices lists; give both")
     if arguments.shape:
         _take_shape(given, arguments.shape)
     if is_packed:

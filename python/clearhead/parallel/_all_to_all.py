@@ -13,6 +13,7 @@ from torch import Tensor
 
 from clearhead._call.costs import scores
 from clearhead._call.shapes import empty_in_order_of, empty_statistics
+from clearhead._masks.lists import lists_in, rows_of
 from clearhead.parallel import _problem
 from clearhead.parallel._problem import Problem
 from clearhead.parallel._transfer import Link, Transfer
@@ -111,6 +112,8 @@ class _Trade:
 
     def part(self, stage: Stage) -> Problem:
         problem, heads = self.problem, self.own_heads(stage)
+        if (lists := lists_in(problem)) is not None:
+            problem = problem | rows_of(lists.share("h", self.link.ranks * problem["q"].shape[-2], heads))
         return problem | {
             "q": problem["q"][..., stage.heads, :],
             "k": problem["k"][..., stage.kv_heads, :],

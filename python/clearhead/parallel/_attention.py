@@ -11,6 +11,9 @@ from torch.distributed.tensor import DTensor
 
 import clearhead
 from clearhead._call.arguments import arguments_of
+from clearhead._call.types import wrong_type
+from clearhead._masks.lists import rows_of
+from clearhead._masks.mask import Mask, check_sizes, lists_of
 from clearhead._policy import Policy
 from clearhead.parallel._dtensor import on_local_shards
 from clearhead.parallel._operators import FORWARDS
@@ -70,6 +73,7 @@ def attention(
     lengths_kv: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    mask: Mask | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
@@ -87,12 +91,13 @@ def attention(
 
     Each sequence is cut into 2P equal chunks, and rank r of P holds chunks r and 2P - 1 - r, as `shard` and Megatron
     arrange them. Every rank calls this, and later its backward, with the same shapes and options. Those not listed
-    here are `clearhead.attention`'s, and describe the whole sequences. There is no mask or bias.
+    here are `clearhead.attention`'s, and describe the whole sequences. There is no bias.
 
     Args:
         q, k, v: This rank's tokens. They may be DTensors sharded by head or batch over other ranks.
         group: The ranks that share the sequences.
         method: "ring" sends keys and values round. "all_to_all" trades tokens for heads, so P must divide q's heads.
+        mask: A Mask of the whole sequences, the same on every rank. It needs "all_to_all".
         spare_multiprocessors: How many of the GPU's multiprocessors attention leaves to communication.
 
     Returns:
@@ -102,6 +107,10 @@ def attention(
     check_group(group)
     if method not in ("ring", "all_to_all"):
         raise ValueError(f"clearhead: method is {method!r}. Use 'ring' or 'all_to_all'.")
+    if mask is not None and not isinstance(mask, Mask):
+        raise wrong_type("mask", mask, "a clearhead.Mask of the whole sequences, with method='all_to_all'")
+    if mask is not None and method == "ring":
+        raise ValueError("clearhead: mask is given, but method is 'ring', which takes none. Use method='all_to_all'.")
     options: dict[str, Any] = {
         "layout": layout,
         "causal": causal,
@@ -114,6 +123,7 @@ def attention(
         "lengths_kv": lengths_kv,
         "scale": scale,
         "softcap": softcap,
+        "mask": mask,
         "alibi_slopes": alibi_slopes,
         "sinks": sinks,
         "dropout": dropout,
@@ -135,12 +145,16 @@ def attention(
         local = functools.partial(attention, group=group, method=method, spare_multiprocessors=spare_multiprocessors)
         return on_local_shards(local, q, k, v, **options)
 
-    arguments = arguments_of(q, k, v, {**options, "spare_multiprocessors": spare_multiprocessors})
+    arguments = arguments_of(q, k, v, {**options, "mask": None, "spare_multiprocessors": spare_multiprocessors})
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     check_dimensions(q, k, v, layout)
     _check_halves(q, k, layout, ranks)
     if method == "all_to_all":
         arguments["k"], arguments["v"] = _with_a_key_head_for_each_rank(q, k, v, layout, ranks)
+    if mask is not None:
+        check_sizes(mask, arguments, ranks)
+        key_heads, repeated = (x.shape[layout.index("h")] for x in (k, arguments["k"]))
+        arguments.update(rows_of(lists_of(mask).for_repeated_keys(key_heads, repeated // max(key_heads, 1))))
     arguments["group"], arguments["with_lse"] = group.group_name, bool(return_lse)
     out, lse, max_logit, *_ = FORWARDS[method](arguments)
     if return_lse:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from clearhead._call.table import OPTIONAL_TENSORS
+from clearhead._masks.mask import Mask, lists_of, with_lists
 from clearhead.parallel._problem import check_dimensions
 
 # The dimensions of each optional tensor, counted from its last. Only "b" and "h" matter.
@@ -105,6 +106,23 @@ class _Sharding:
         repeated = self.local(name, x, layout.replace("h", "-")).repeat_interleave(repeats, dim)
         return repeated.narrow(dim, self.index["h"] * own, own)
 
+    def local_mask(self, mask: Mask, key_heads: int) -> Mask:
+        lists = lists_of(mask)
+        *batch, heads, _ = lists.outer_shape()
+        fitting = {"b": (1, self.sizes.get("b", 1)), "h": (1, key_heads, self.sizes["h"])}
+        for axis, size in (("b", batch[0] if batch and "b" in self.sizes else 1), ("h", heads)):
+            if size not in fitting[axis]:
+                raise ValueError(
+                    f"clearhead: mask was made for {size} {_WORDS[axis]}, but the whole q has {self.sizes[axis]}. "
+                    "Beside a DTensor q, pass the whole mask, not this rank's part."
+                )
+        lists = lists.for_repeated_keys(key_heads, self.shards["h"] // math.gcd(int(key_heads), self.shards["h"]))
+        for axis, shards in self.shards.items():
+            if shards > 1:
+                first, total = self.offset(axis), self.sizes[axis]
+                lists = lists.share(axis, total, slice(first, first + total // shards))
+        return with_lists(mask, lists)
+
     def whole(self, x: Tensor, axes: str) -> DTensor:
         return DTensor.from_local(x, self.mesh, self._placements(axes, Partial("max")), run_check=False)
 
@@ -124,6 +142,8 @@ def on_local_shards(attention: Callable[..., Any], q: Any, k: Any, v: Any, **key
     keywords["sequence_offset"] = keywords.get("sequence_offset", 0) + sharding.offset("b")
 
     local = sharding.local("q", q, layout), sharding.local_keys("k", k, layout), sharding.local_keys("v", v, layout)
+    if isinstance(keywords.get("mask"), Mask):
+        keywords["mask"] = sharding.local_mask(keywords["mask"], k.shape[layout.index("h")])
     results = attention(*local, **keywords)
     if not isinstance(results, tuple):
         return sharding.whole(results, layout)
