@@ -12,10 +12,9 @@
 #include <string>
 #include <vector>
 
+#include "clearhead/mask.hpp"
 #include "clearhead/tensor.hpp"
 #include "clearhead/types.hpp"
-
-#define CLEARHEAD_API __attribute__((visibility("default")))
 
 namespace clearhead {
 
@@ -42,7 +41,9 @@ class CLEARHEAD_API Problem {
 
   Problem& set_scale(double scale);
   Problem& set_softcap(double softcap);
+  /// Booleans or a Mask. Either replaces the other.
   Problem& set_mask(Tensor mask);
+  Problem& set_mask(const Mask& mask);
   Problem& set_bias(Tensor bias);
   Problem& set_alibi_slopes(Tensor slopes);
   Problem& set_sinks(Tensor sinks);

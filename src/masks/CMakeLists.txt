@@ -1,4 +1,4 @@
-add_library(clearhead_masks OBJECT lists.cpp validate.cpp)
+add_library(clearhead_masks OBJECT lists.cpp tiles.cpp validate.cpp)
 target_link_libraries(clearhead_masks PRIVATE clearhead_internal)
 
 if(CLEARHEAD_WITH_CUDA)

@@ -138,6 +138,14 @@ bool suits(const Family& family, const Params& params, const Machine& machine) {
   return family.suits == nullptr || family.suits(params, machine);
 }
 
+/// A refused Mask is named once, by its broadest feature.
+Settings without_details(Settings refused) {
+  for (const Settings broad : {named({"mask_blocks"}), named({"mask_cuts"})}) {
+    if ((refused & broad) != 0) return (refused & ~kEveryMask) | broad;
+  }
+  return refused;
+}
+
 /// "a, b and c"
 std::string list_for_refusal(Settings settings, std::span<const Setting> known, std::string_view conjunction) {
   std::string list;
@@ -199,7 +207,7 @@ std::optional<std::string> refusal_by(const Family& family, const Params& params
   if (std::abs(params.scale) > family.largest_scale) {
     return concatenate("takes scales up to ", family.largest_scale, " in size, not ", params.scale);
   }
-  if (refused != 0) return "takes no " + list_for_refusal(refused, known, " or ");
+  if (refused != 0) return "takes no " + list_for_refusal(without_details(refused), known, " or ");
   return std::nullopt;
 }
 

@@ -59,6 +59,15 @@ constexpr auto derived_settings(const Params& params, Usage usage) {
 
 inline constexpr auto kDerivedSettings = derived_settings({}, {});
 
+/// A later row's name, unless no user ever writes that.
+constexpr std::string_view in_refusals(std::string_view row) {
+  if (row == "mask_ranges") return "Mask of ranges";
+  if (row == "mask_blocks") return "Mask of blocks";
+  if (row == "mask_cuts") return "Mask from a function";
+  if (row == "mask_block_queries") return "Mask with blocks of several queries";
+  return row;
+}
+
 /// Those, and then a feature for each PROBLEM row from the argument table's place kFirst on.
 template <size_t kFirst>
 constexpr auto settings_with_rows_from() {
@@ -69,7 +78,9 @@ constexpr auto settings_with_rows_from() {
   }();
   std::array<Setting, kCount> settings{};
   auto next = std::ranges::copy(kDerivedSettings, settings.begin()).out;
-  for_each_row_from(kFirst, [&](std::string_view name, auto /*member*/) { *next++ = {name, false}; });
+  for_each_row_from(kFirst, [&](std::string_view name, auto /*member*/) {
+    *next++ = {name, false, in_refusals(name)};
+  });
   return settings;
 }
 

@@ -10,39 +10,16 @@
 #include "core/text.hpp"
 #include "runtime/call.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/interface.hpp"
 #include "runtime/reports.hpp"
 #include "runtime/threads.hpp"
-
-// A nested type would otherwise be exported with its class.
-#define CLEARHEAD_HIDDEN __attribute__((visibility("hidden")))
 
 namespace clearhead {
 namespace {
 
+using detail::runtime::Holder;
+
 constexpr int kMaxCpuThreads = 4096;
-
-std::vector<std::int64_t> contiguous_strides(const std::vector<std::int64_t>& shape) {
-  std::vector<std::int64_t> strides(shape.size());
-  std::uint64_t stride = 1;  // unsigned, since the sizes are not checked yet
-  for (size_t dimension = shape.size(); dimension-- > 0;) {
-    strides[dimension] = static_cast<std::int64_t>(stride);
-    stride *= std::max<std::int64_t>(shape[dimension], 1);
-  }
-  return strides;
-}
-
-/// Keeps the caller's descriptions alive for the views that borrow from them. Copies share them.
-class Holder {
- public:
-  detail::TensorView hold(std::string_view name, Tensor tensor) {
-    if (tensor.strides.empty()) tensor.strides = contiguous_strides(tensor.shape);
-    const auto& held = held_[name] = std::make_shared<const Tensor>(std::move(tensor));
-    return {const_cast<void*>(held->data), held->dtype, held->device, held->shape, held->strides};
-  }
-
- private:
-  std::map<std::string_view, std::shared_ptr<const Tensor>> held_;
-};
 
 Tensor describe(const detail::ResultSpec& spec, Device device) {
   return {nullptr,
@@ -75,11 +52,29 @@ class LentResources final : public detail::runtime::Resources {
   void* memory_;
 };
 
+void copy_mask(const detail::Arguments& from, detail::Arguments& to) {
+  to.mask = from.mask;
+  detail::for_each_row_from(detail::kFirstReleaseArguments, [&](std::string_view name, auto member) {
+    if (name.starts_with("mask_")) to.*member = from.*member;
+  });
+}
+
 }  // namespace
+
+void detail::runtime::check_stream(std::string_view name, Device device, void* stream) {
+  if (!device.is_gpu() && stream != nullptr) {
+    refuse("stream is ", stream, ", but ", name, " is on the CPU. Leave it out, or set the tensors' device.");
+  }
+  if (device.is_gpu() && current_gpu() != device.index()) {
+    refuse(name, " is on ", name_of(device), ", but the current device is cuda:", current_gpu(),
+           ". Call cudaSetDevice(", device.index(), ") first.");
+  }
+}
 
 struct CLEARHEAD_HIDDEN Problem::State {
   Holder holder;
   detail::Arguments arguments;
+  std::shared_ptr<const Mask::State> mask;
   std::vector<std::pair<std::string_view, std::string>> policy_changes;  // field and value
   int cpu_threads = std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxCpuThreads);
 };
@@ -156,7 +151,15 @@ Problem& Problem::set_softcap(double softcap) {
   return *this;
 }
 
+Problem& Problem::set_mask(const Mask& mask) {
+  state_->mask = mask.state_;
+  copy_mask(mask.state_->rows, state_->arguments);
+  return *this;
+}
+
 Problem& Problem::set_mask(Tensor mask) {
+  state_->mask = nullptr;
+  copy_mask({}, state_->arguments);
   state_->arguments.mask = state_->holder.hold("mask", std::move(mask));
   return *this;
 }
@@ -319,14 +322,7 @@ struct CLEARHEAD_HIDDEN Plan::State {
     const size_t needed = call.workspace_bytes(pass);
     const size_t given = workspace.data == nullptr ? 0 : workspace.bytes;
     if (given < needed) detail::refuse("workspace has ", given, " bytes. Allocate ", needed, " for this pass.");
-    if (!device().is_gpu() && stream != nullptr) {
-      detail::refuse("stream is ", stream, ", but q is on the CPU. Leave it out, or set the tensors' device.");
-    }
-    if (device().is_gpu() && detail::runtime::current_gpu() != device().index()) {
-      detail::refuse("q is on ", detail::name_of(device()),
-                     ", but the current device is cuda:", detail::runtime::current_gpu(), ". Call cudaSetDevice(",
-                     device().index(), ") first.");
-    }
+    detail::runtime::check_stream("q", device(), stream);
     LentResources resources(workspace.data);
     resources.stream = stream;
     resources.parallel_for = detail::runtime::parallel_for_on_new_threads(problem.cpu_threads);
@@ -343,6 +339,13 @@ Plan::Plan(const Problem& problem) {
     detail::refuse("cpu_threads is ", threads, ". Use 1 to ", kMaxCpuThreads, ".");
   }
   state_ = std::make_shared<const State>(*problem.state_);
+  const detail::Params& params = state_->call.params();
+  const auto& mask = problem.state_->mask;
+  if (mask && mask->sizes && *mask->sizes != std::array<std::int64_t, 2>{params.queries.rows, params.keys.rows}) {
+    detail::refuse("mask was made for ", mask->sizes->front(), " queries and ", mask->sizes->back(),
+                   " keys, but q has ", params.queries.rows, " and k has ", params.keys.rows,
+                   ". Build it for this call.");
+  }
 }
 
 std::string Plan::backend() const {

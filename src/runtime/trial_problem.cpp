@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
 
 #include "core/remainder.hpp"
@@ -15,10 +14,6 @@ using Shape = std::vector<int64_t>;
 
 constexpr int kGapRows = 3;
 constexpr std::byte kNanByte{0xFF};
-
-int64_t count_of(Sizes shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
 
 /// Of the first of two ragged sequences, so that the second starts in the middle of a tile.
 int shorter(int length) {
@@ -47,6 +42,7 @@ Recipe recipe_for(const Situation& situation, FamilyId family, std::optional<Fam
   const Params& params = situation.params;
   // No reference can draw cuDNN's dropout mask.
   const Settings left_out = kCircumstances | (family == FamilyId::cudnn ? named({"dropout"}) : 0);
+  const TrialSize size = families()[on_trial(family, backward)].trial_size(params, situation.host.machine);
   return {.family = family,
           .backward = params.training ? backward : std::nullopt,
           .compute_capability = situation.host.machine.compute_capability,
@@ -55,8 +51,9 @@ Recipe recipe_for(const Situation& situation, FamilyId family, std::optional<Fam
           .bias_dtype = params.bias.dtype == params.dtype ? params.dtype : DType::float32,
           .key_dim = judgeable(params.key_dim),
           .value_dim = judgeable(params.value_dim),
-          .size = families()[on_trial(family, backward)].trial_size(params, situation.host.machine),
+          .size = size,
           .page_size = judgeable_page(params.pages.size),
+          .mask = mask_recipe_for(params, situation.settings, size),
           .align = params.align,
           .bounded_left = params.band.left != kUnbounded,
           .bounded_right = params.band.right != kUnbounded,
@@ -153,6 +150,7 @@ void TrialProblem::add_inputs(DType dtype) {
     auto* mask = static_cast<std::uint8_t*>(add("mask", {DType::boolean, shape}));
     std::generate_n(mask, count_of(shape), [&] { return random_() % 4 != 0; });
   }
+  add_mask(batch, heads, key_heads, queries, keys);
   if (has(named({"bias"}))) {
     add_random("bias", dtype == DType::float64 ? dtype : recipe_.bias_dtype, Shape{1, heads, queries, keys}, 0, 1);
   }
@@ -204,6 +202,12 @@ Arguments TrialProblem::arguments_at(void* base, Device device) const {
   arguments.page_table = tensor("page_table");
   arguments.placements = tensor("placements");
   arguments.mask = tensor("mask");
+  arguments.mask_ranges = ranges_view(base, device);
+  arguments.mask_blocks = tensor("mask_blocks");
+  arguments.mask_cuts = tensor("mask_cuts");
+  arguments.mask_patterns = tensor("mask_patterns");
+  arguments.mask_block_queries = recipe_.mask.block_queries;
+  arguments.mask_block_keys = recipe_.mask.block_keys;
   arguments.bias = tensor("bias");
   arguments.alibi_slopes = tensor("alibi_slopes");
   arguments.sinks = tensor("sinks");

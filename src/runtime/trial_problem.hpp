@@ -1,7 +1,9 @@
 // A small made-up problem that reaches the same kernels as a real call.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -9,6 +11,23 @@
 #include "planner/rules.hpp"
 
 namespace clearhead::detail::runtime {
+
+struct MaskRecipe {
+  int ranges = 1;  // for each key
+  int block_queries = 1;
+  int block_keys = 1;
+  bool by_head = false;
+  bool by_query_head = false;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the generated comparison with 0
+  auto operator<=>(const MaskRecipe&) const = default;
+};
+
+MaskRecipe mask_recipe_for(const Params& params, Settings settings, TrialSize size);
+
+inline int64_t count_of(Sizes shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
 
 /// All that a trial depends on. A call's lengths count only where they select another kernel, and a later option
 /// only as a setting: the first call that sets it gives the trial its value.
@@ -23,6 +42,7 @@ struct Recipe {
   int value_dim;
   TrialSize size;
   int page_size;  // 0 without paging
+  MaskRecipe mask;
   Align align;
   bool bounded_left;
   bool bounded_right;
@@ -78,16 +98,22 @@ class TrialProblem {
   void add_integers(std::string_view name, Sizes shape, std::initializer_list<int> values);
   int64_t add_side(std::string_view starts, std::string_view lengths, int longest);
   int64_t add_page_table();
+  void add_mask(int64_t batch, int64_t heads, int64_t key_heads, int64_t queries, int64_t keys);
+  void add_ranges(std::vector<int64_t> shape, int64_t queries, int64_t keys);
+  void add_blocks(std::vector<int64_t> shape, int64_t queries);
   void add_inputs(DType dtype);
   void add_results();
 
   OptionalView view(std::string_view name, void* base, Device device) const;
+  OptionalView ranges_view(void* base, Device device) const;
 
   Recipe recipe_;
   Arguments later_options_;
   std::mt19937 random_;
   std::vector<std::byte> memory_;
   std::map<std::string_view, Tensor> tensors_;
+  std::vector<int64_t> ranges_shape_;  // it may have more dimensions than a ResultSpec
+  std::vector<int64_t> ranges_strides_;
 };
 
 }  // namespace clearhead::detail::runtime

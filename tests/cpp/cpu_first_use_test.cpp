@@ -29,7 +29,7 @@ class StandIn final : public Backend {
   }
 
   size_t backward_workspace(const Params& params, const BackwardTensors& tensors, const Machine&) const override {
-    return cpu_backend().backward_workspace(params, tensors, {});
+    return cpu_backend().backward_workspace(changed(params, misreads_backward), tensors, {});
   }
 
   void forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) const override {
@@ -141,6 +141,33 @@ class FirstUse : public testing::Test {
   Arguments arguments;
 };
 
+TEST_F(FirstUse, AMaskedCallIsCheckedWithAMaskOfItsKind) {
+  const int* some = &any_memory;
+  const std::array<std::pair<Settings, MaskLists>, 4> kinds{{
+      {named({"mask_ranges"}), {.ranges = some, .head_stride = 1, .entries = 3}},
+      {named({"mask_blocks"}), {.blocks = some, .entries = 9}},
+      {named({"mask_blocks", "mask_block_keys"}), {.blocks = some, .entries = 9, .block_keys = 5000}},
+      {kEveryMask & ~named({"mask_ranges"}), {.blocks = some, .cuts = some, .block_queries = 128, .block_keys = 128}},
+  }};
+  for (const auto& [features, lists] : kinds) {
+    Params params = with(lists.cuts == nullptr ? named({"packed"}) : 0, planning::problem(2, 1000, 8, 8));
+    params.key_dim = params.value_dim = 16;
+    params.mask_lists = lists;
+    const Situation situation{params, {}, host, policy, settings_of(params, {}) | features};
+    const auto failure = [&] {
+      return hold_trial(recipe_for(situation, FamilyId::hopper, FamilyId::hopper), host, arguments);
+    };
+    SCOPED_TRACE(list_settings(features, " "));
+    hopper.misreads_backward = nullptr;
+    EXPECT_EQ(failure(), "");
+    hopper.misreads_backward = [](Params& read) {
+      if (read.mask_lists.cuts == nullptr) read.mask_lists = {};
+      read.mask_lists.cuts = nullptr;
+    };
+    EXPECT_NE(failure(), "");
+  }
+}
+
 TEST_F(FirstUse, ATrialHasEveryFeatureOfItsCall) {
   for (size_t bit = 0; bit < kDerivedSettings.size(); ++bit) {
     const Settings feature = Settings{1} << bit;
@@ -170,6 +197,7 @@ TEST_F(FirstUse, ATrialHasEveryLaterArgumentOfItsCall) {
   for_each_row_from(kFirstReleaseArguments, [&](std::string_view /*name*/, auto member) { change(arguments.*member); });
   Recipe with_all = recipe(with(0), FamilyId::hopper);
   with_all.settings |= later_settings_of(arguments);
+  with_all.mask = {.block_queries = 128, .block_keys = 128};
   TrialProblem problem(with_all, DType::bfloat16, arguments);
   const Settings settings = later_settings_of(problem.arguments_at(problem.memory().data(), Device::cpu()));
   EXPECT_EQ(list_settings(later_settings_of(arguments) & ~settings, ", "), "") << "make these up in TrialProblem";

@@ -133,7 +133,7 @@ def test_a_backward_comes_back_as_it_was(case, watch, monkeypatch, device):
 MASKED = {
     "ranges": Case(pack=(20, 0, 9), mask=Pattern("ranges", "scattered", "1h", entries=2)),
     "indices": Case(batch=2, queries=9, mask=Pattern("indices", "scattered", "b1", entries=2, block=(2, 3))),
-    "function": Case(queries=140, dim=8, mask=Pattern("function", "scattered")),
+    "function": Case(queries=140, dim=8, mask=Pattern("function")),
 }
 
 

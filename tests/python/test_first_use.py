@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 from cases import Case, assert_accurate, named
+from drawn_masks import Pattern
 from steps import assert_same, randn, step
 
 import clearhead
@@ -63,6 +64,23 @@ def test_sound_kernels_pass(case, target, set_variable):
     set_variable(CHECK, "1")
     plan = plan_of(case.build(target.device), backend=target.backend)
     assert not [note for note in plan.notes if FAILED in note]
+
+
+@pytest.mark.backends("hopper", "ampere", "cpu")
+@named(
+    {
+        "ranges": PLAIN.but(causal=False, mask=Pattern("ranges")),
+        "packed-ranges": Case(pack=(90, 200), heads=4, kv_heads=2, mask=Pattern("ranges", shared="1h", entries=4)),
+        "top-k": PLAIN.but(heads=4, kv_heads=1, dim=128, mask=Pattern("indices", entries=9)),
+        "packed-blocks": Case(pack=(90, 200), causal=True, mask=Pattern("indices", entries=2, block=(1, 4))),
+        "large-blocks": PLAIN.but(dropout=0.1, mask=Pattern("indices", shared="1g", entries=2, block=(999, 999))),
+        "no-keys": Case(queries=9, keys=0, mask=Pattern("ranges")),
+        "no-queries": Case(keys=9, mask=Pattern("function")),
+        "function": PLAIN.but(keys=300, mask=Pattern("function")),
+    }
+)
+def test_sound_kernels_pass_with_a_mask(case, target, set_variable):
+    test_sound_kernels_pass(case, target, set_variable)
 
 
 @fused

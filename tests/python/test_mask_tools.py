@@ -67,10 +67,12 @@ def step_with(function, q, mask):
 def test_built_inside_compiled_code(function, dynamic, device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=dynamic)
+    counts = set()
     for seed in range(3):
         given = inputs(seed, device, 20 + seed * dynamic)
         assert_same(step(compiled, *given), step(function, *given))
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 @each_kind

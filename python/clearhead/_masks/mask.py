@@ -143,8 +143,8 @@ class Mask:
             fits = count == (-(-queries // lists.block_queries) if lists.ranges is None else keys)
         if not fits:
             raise ValueError(
-                f"clearhead: the mask was made for {self._made_for()}, but to_dense is asked for {queries} queries and {keys} "
-                "keys. Pass the sizes of the call that it is for."
+                f"clearhead: the mask was made for {self._made_for()}, but to_dense is asked for {queries} queries "
+                f"and {keys} keys. Pass the sizes of the call that it is for."
             )
         return sees(lists, torch.arange(queries, device=self.device), torch.arange(keys, device=self.device))
 
