@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "backends/ampere/shapes.hpp"
 #include "backends/cudnn/plan_key.hpp"
@@ -139,9 +140,11 @@ bool suits(const Family& family, const Params& params, const Machine& machine) {
 }
 
 /// A refused Mask is named once, by its broadest feature.
-Settings without_details(Settings refused) {
-  for (const Settings broad : {named({"mask_blocks"}), named({"mask_cuts"})}) {
-    if ((refused & broad) != 0) return (refused & ~kEveryMask) | broad;
+Settings without_details(Settings refused, std::span<const Setting> known) {
+  bool named_already = false;
+  for (size_t bit = 0; bit < known.size(); ++bit) {
+    if ((refused >> bit & 1) == 0 || !known[bit].name.starts_with("mask_")) continue;
+    if (std::exchange(named_already, true)) refused ^= Settings{1} << bit;
   }
   return refused;
 }
@@ -207,7 +210,7 @@ std::optional<std::string> refusal_by(const Family& family, const Params& params
   if (std::abs(params.scale) > family.largest_scale) {
     return concatenate("takes scales up to ", family.largest_scale, " in size, not ", params.scale);
   }
-  if (refused != 0) return "takes no " + list_for_refusal(without_details(refused), known, " or ");
+  if (refused != 0) return "takes no " + list_for_refusal(without_details(refused, known), known, " or ");
   return std::nullopt;
 }
 

@@ -42,6 +42,28 @@ TEST_P(CpuAccuracy, BandsOverSeveralPanels) {
   }
 }
 
+TEST_P(CpuAccuracy, MasksThatSkipTilesAndMasksThatGather) {
+  constexpr int kTokens = 330;
+  std::vector<int> ranges;
+  std::vector<int> blocks;
+  for (int token = 0; token < kTokens; ++token) {
+    ranges.insert(ranges.end(), {token / 150 * 150 + token % 2, token / 150 * 150 + 150});
+    blocks.insert(blocks.end(), {token % 3, 3 + token * 7 % 20, token % 5 == 0 ? MaskLists::kNoBlock : 23 + token / 6});
+  }
+  for (const MaskLists& lists :
+       {MaskLists{.ranges = ranges.data(), .sharing_heads = 2, .entries = 1},
+        MaskLists{.blocks = blocks.data(), .sharing_heads = 2, .entries = 3, .block_keys = 4}}) {
+    SCOPED_TRACE(lists.entries);
+    Case spec{.key_heads = 1, .queries = kTokens, .keys = kTokens, .key_dim = 4, .value_dim = 4, .mask_lists = lists};
+    check(spec);
+    spec.band.left = 101;
+    spec.bias = kFull;
+    spec.alibi = true;
+    spec.dropout = 0.3;
+    check(spec);
+  }
+}
+
 TEST_P(CpuAccuracy, FewQueriesOfManyHeadsShareABlock) {
   for (const int queries : {1, 5, 32}) {
     SCOPED_TRACE(queries);

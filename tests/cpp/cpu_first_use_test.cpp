@@ -195,12 +195,18 @@ void change(T& value) {
 
 TEST_F(FirstUse, ATrialHasEveryLaterArgumentOfItsCall) {
   for_each_row_from(kFirstReleaseArguments, [&](std::string_view /*name*/, auto member) { change(arguments.*member); });
-  Recipe with_all = recipe(with(0), FamilyId::hopper);
-  with_all.settings |= later_settings_of(arguments);
-  with_all.mask = {.block_queries = 128, .block_keys = 128};
-  TrialProblem problem(with_all, DType::bfloat16, arguments);
-  const Settings settings = later_settings_of(problem.arguments_at(problem.memory().data(), Device::cpu()));
-  EXPECT_EQ(list_settings(later_settings_of(arguments) & ~settings, ", "), "") << "make these up in TrialProblem";
+  // No call has these at once.
+  constexpr Settings kRanges = named({"mask_ranges"});
+  Settings made_up = 0;
+  for (const Settings part : {kRanges, kEveryMask & ~kRanges, ~kEveryMask}) {
+    Recipe with_part = recipe(with(0), FamilyId::hopper);
+    with_part.settings |= later_settings_of(arguments) & part;
+    with_part.mask = {.block_queries = 128, .block_keys = 128};
+    if ((with_part.settings & named({"page_table"})) != 0) with_part.page_size = 16, with_part.backward.reset();
+    TrialProblem problem(with_part, DType::bfloat16, arguments);
+    made_up |= later_settings_of(problem.arguments_at(problem.memory().data(), Device::cpu()));
+  }
+  EXPECT_EQ(list_settings(later_settings_of(arguments) & ~made_up, ", "), "") << "make these up in TrialProblem";
 
   // Released rows, from `seed` on, stand in for later ones.
   arguments.seed = arguments.q;

@@ -43,6 +43,7 @@ struct Case {
   Band band{};
   double softcap = 0;
   std::optional<Dimensions> mask{};
+  MaskLists mask_lists{};  // in memory that outlives the case
   std::optional<Dimensions> bias{};
   DType bias_dtype = DType::float32;
   bool alibi = false;
@@ -205,6 +206,7 @@ struct Inputs {
     params.scale = 1 / std::sqrt(spec.key_dim);
     params.softcap = spec.softcap;
     if (spec.mask) params.mask = mask.scores();
+    params.mask_lists = spec.mask_lists;
     if (spec.bias) params.bias = bias.scores();
     if (spec.alibi) params.alibi_slopes = slopes.head_values();
     if (spec.sinks) params.sinks = sinks.head_values();

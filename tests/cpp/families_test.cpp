@@ -50,7 +50,9 @@ TEST(Families, ALaterRowOfTheArgumentTableIsAFeature) {
   const auto known = settings_with_rows_from<kPlacements>();
   const auto refusal = [&](const Arguments& arguments) {
     const Settings settings = settings_of(problem(), {}) | later_settings_of<kPlacements>(arguments);
-    return refusal_by(families()[FamilyId::reference], problem(), settings, known);
+    Family family = families()[FamilyId::reference];
+    family.takes &= (Settings{1} << kDerivedSettings.size()) - 1;  // the real later rows have the same bits
+    return refusal_by(family, problem(), settings, known);
   };
   Arguments arguments;
   arguments.softcap = 30;

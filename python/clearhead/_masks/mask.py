@@ -192,12 +192,12 @@ def _free_to_vary(lists: Lists) -> Lists:
 
 
 def _of_tiles(lower: Callable[..., Lists], arguments: tuple[Any, ...], sizes: tuple[int, int]) -> Mask:
-    if torch.compiler.is_dynamo_compiling():  # its loops depend on values
+    if torch.compiler.is_dynamo_compiling() and _of_tiles_uncompiled:  # its loops depend on values
         return _of_tiles_uncompiled(lower, arguments, sizes)  # type: ignore[no-any-return]
     return Mask(_free_to_vary(lower(*arguments)), sizes)
 
 
-_of_tiles_uncompiled = torch_private.never_compiled(_of_tiles)
+_of_tiles_uncompiled = torch_private.never_compiled(_of_tiles) if torch_private.has("never_compiled") else None
 
 
 def _integers(name: str, tensor: Any) -> Tensor:
