@@ -131,6 +131,11 @@ def mark_compute_intensive(packet: Any) -> None:
     partitioner.get_default_op_list = with_operator
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Grows with each write. An inference tensor has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
