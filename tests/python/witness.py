@@ -16,8 +16,8 @@ class Witness(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.clearhead.forward.default:
-            names = (argument.name for argument in func._schema.arguments)
-            self.forwards.append(SimpleNamespace(**dict(zip(names, args, strict=False))))
+            defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+            self.forwards.append(SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False))))
         self.backwards += func is torch.ops.clearhead.backward.default
         assert "_scaled_dot_product" not in func.name()
         return func(*args, **(kwargs or {}))

@@ -11,7 +11,7 @@ IMAGE, PATCH = 16, 4
 SIZES = {
     r"(.*_)?(vocab_size.*|codebook_size|hash_group_vocab)": VOCABULARY,
     r"max_source_positions|num_position_embeddings": 64,
-    r"index_topk|index_top_k": 2 * WINDOW,
+    r"index_topk|index_top_k|indexer_budget": 2 * WINDOW,
     r"index_kpool|index_group_size": 2,
     r"(.*_)?(num_key_value_heads|num_kv_heads|num_query_groups)": HEADS,
     r"(.*_)?(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)": HEAD // 2,
@@ -51,6 +51,11 @@ UNSET = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
     "vocab_size": VOCABULARY,
+    "indexer_n_heads": HEADS,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD,
+    "indexer_budget": 2 * WINDOW,
+    "indexer_compress_ratio": 2,
 }
 # What no rule by name can find.
 BY_HAND = {
@@ -58,6 +63,15 @@ BY_HAND = {
     "falcon_h1": {"mamba_d_head": HEAD},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_layers_per_stack": None},
+    "dots3_note_text": {"per_layer_config": {1: {"head_dim": HEAD}}},
+    "hy_v4_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}},
+    "kolibri1_1": {
+        "index_layers": [1],
+        "kv_source_layers": [0, 1],
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
+    "mistral_large4_text": {"kv_source_layers": [0, 0], "no_rope_layers": [1, 1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": HEAD // 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": WINDOW},

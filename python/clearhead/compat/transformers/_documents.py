@@ -28,13 +28,24 @@ class Documents(NamedTuple):
         moved: list[Any] = [None if x is None else x.to(device, non_blocking=non_blocking) for x in self]
         return Documents(*moved)
 
-    def as_mask(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
-        """Who shares a document. The queries are the last of the keys."""
+    def of_tokens(self, batch: int, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The document of each query and of each key, rising along a row. The queries are the last of the keys."""
         if self.numbers is not None:
             of_queries = of_keys = self.numbers
         else:
             of_queries, of_keys = (_numbers(x, batch, keys, device) for x in (self.starts_q, self.starts_kv))
-        return of_queries[:, None, keys - queries :, None] == of_keys[:, None, None, :]
+        return of_queries[:, keys - queries :], of_keys
+
+    def as_mask(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+        """Who shares a document."""
+        of_queries, of_keys = self.of_tokens(batch, queries, keys, device)
+        return of_queries[:, None, :, None] == of_keys[:, None, None, :]
+
+    def as_ranges(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+        """The same as each key's range of queries, [batch, 1, keys, 1, 2]."""
+        of_queries, of_keys = (x.contiguous() for x in self.of_tokens(batch, queries, keys, device))
+        ends = [torch.searchsorted(of_queries, of_keys, right=right, out_int32=True) for right in (False, True)]
+        return torch.stack(ends, -1)[:, None, :, None]
 
 
 def is_free_to_read(x: Tensor) -> bool:

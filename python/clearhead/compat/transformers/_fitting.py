@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from clearhead.compat.transformers._calls import ONLY_ONE_SIDE, TEXT, Text, current
 from clearhead.compat.transformers._documents import Documents, check_boundaries, from_boundaries, token_positions
@@ -28,7 +29,7 @@ def fitted(pattern: Pattern, shape: Shape, keywords: dict[str, Any]) -> Pattern:
 
     if pattern.is_dense or (pattern.has_diagonal and (queries != keys or shape[2] != shape[3])):
         raise refusal(". Build the mask for the tokens that attention gets.")
-    if pattern.mask is not None and not pattern.mask.all():
+    if isinstance(pattern.mask, Tensor) and not pattern.mask.all():
         raise refusal(", whose padding is unknown. Pack the batch instead of padding it.")
     if pattern.is_numbered and keywords.get("position_ids") is None and keywords.get("cu_seq_lens_q") is None:
         raise refusal(", whose documents are unknown. Pass their position_ids or cu_seq_lens with them.")
@@ -65,7 +66,7 @@ def documents_of_layer(
     if position_ids is None and text is None:
         _refuse_lost_packing(batch, queries)
     positions = token_positions(position_ids, batch, queries)
-    real = None if pattern.mask is None or has_tensor else pattern.mask[:, 0, 0].expand(batch, -1)
+    real = pattern.mask[:, 0, 0].expand(batch, -1) if isinstance(pattern.mask, Tensor) and not has_tensor else None
     if positions is None and text is not None and not (has_tensor and text.is_masked):
         position_ids = text.positions  # the model makes its own mask, or none
         if text.shape == (batch, queries):

@@ -10,7 +10,8 @@ from clearhead.compat import _context_parallel
 from clearhead.compat._translate import length_hint, unsupported
 from clearhead.compat.transformers._documents import Documents
 from clearhead.compat.transformers._fitting import documents_of_layer, fitted, keeps_last_queries
-from clearhead.compat.transformers._pattern import Pattern
+from clearhead.compat.transformers._pattern import Pattern, Shape
+from clearhead.compat.transformers._selection import as_lists, with_appended_keys
 from clearhead.compat.transformers._traits import is_causal_without_mask
 
 # Layers also pass on every keyword of the model's own call, so the unknown ones cannot all be refused.
@@ -59,8 +60,11 @@ def attend(
     bias = position_bias
     if isinstance(attention_mask, Pattern):
         attention_mask = attention_mask.as_edited()
+    if isinstance(attention_mask, Pattern) and attention_mask.appended is not None:
+        attention_mask = with_appended_keys(attention_mask)
     if isinstance(attention_mask, Pattern):
         pattern = fitted(attention_mask, shape, others)
+        indices = indices if pattern.indices is None else pattern.indices  # a model may pass its lists both ways
     elif attention_mask is None:
         causal = is_causal_without_mask(module) if is_causal is None else bool(is_causal)
         window = (sliding_window - 1, sliding_window - 1) if isinstance(sliding_window, int) else sliding_window
@@ -96,10 +100,8 @@ def attend(
                 f"clearhead: cu_seq_lens_q packs {queries} queries and cu_seq_lens_k {keys} keys, which is not "
                 "supported beside an attention mask or a position bias. Pad the batch instead."
             )
-        mask = _both(mask, documents.as_mask(batch, queries, keys, q.device))
-    if indices is not None:
-        mask = _both(mask, _selected(indices, keys))
-    if mask is not None and not pattern.has_diagonal and lengths_kv is None:
+    mask = _one_mask(pattern, documents, indices, shape)
+    if isinstance(mask, Tensor) and not pattern.has_diagonal and lengths_kv is None:
         lengths_kv = _used_keys(mask, shape)
 
     options |= {"layout": "bshd", "mask": mask, "bias": bias, "lengths_kv": lengths_kv}
@@ -128,18 +130,21 @@ def _attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, logits: Tensor, /, **opt
     return (out * torch.sigmoid(lse[..., None] - logits).transpose(1, 2)).to(out.dtype)
 
 
-def _both(mask: Tensor | None, other: Tensor) -> Tensor:
-    return other if mask is None else mask & other
+def _one_mask(pattern: Pattern, documents: Documents | None, indices: Tensor | None, shape: Shape) -> Any:
+    """All that attention's other options do not say. It is quadratic only if the pattern's mask already is."""
+    batch, _, queries, keys = shape
+    if indices is not None:
+        return clearhead.Mask.from_indices(pattern.only_allowed(as_lists(indices), documents, keys))
+    if documents is None:
+        return pattern.mask
+    mask = None if pattern.mask is None else pattern.mask_rows(0)
+    if mask is not None and (mask.dim() != 4 or mask.shape[2] != 1 or mask.dtype != torch.bool):
+        return mask & documents.as_mask(batch, queries, keys, pattern.device)
+    ranges = documents.as_ranges(batch, queries, keys, pattern.device)
+    return clearhead.Mask.from_ranges(ranges if mask is None else ranges * mask[:, :, 0, :, None, None])
 
 
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """A mask from each query's list of keys, [batch, queries, n] or with heads. Entries outside the keys are unused."""
-    indices = (indices[:, None] if indices.dim() == 3 else indices).long()
-    keep = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool, device=indices.device)
-    return keep.scatter(-1, indices.where((indices >= 0) & (indices < keys), keys), True)[..., :keys]
-
-
-def _used_keys(mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor | None:
+def _used_keys(mask: Tensor, shape: Shape) -> Tensor | None:
     """Spares decoding the empty end of a static cache. Uncompiled, finding it would cost more host time than that."""
     if not torch.compiler.is_compiling() or shape[2] != 1 or mask.shape != shape:
         return None

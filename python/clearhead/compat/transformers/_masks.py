@@ -14,9 +14,10 @@ from transformers import masking_utils
 from clearhead.compat.transformers._caches import hide_earlier_documents, into_cache, into_empty_cache
 from clearhead.compat.transformers._calls import current
 from clearhead.compat.transformers._documents import token_positions
+from clearhead.compat.transformers._overlays import as_mask
 from clearhead.compat.transformers._packing import Packing, find_packing
 from clearhead.compat.transformers._pattern import Pattern
-from clearhead.compat.transformers._traits import NAME, compresses_keys, has_own_attention
+from clearhead.compat.transformers._traits import NAME, has_own_attention, needs_a_tensor
 
 _OWN_ATTENTION = (
     f"clearhead: this model works on its attention mask itself, so attn_implementation='{NAME}' cannot serve it. If "
@@ -49,7 +50,7 @@ def build_mask(
     device: torch.device | str = "cpu",
     **others: Any,
 ) -> Pattern | Tensor | None:
-    """The pattern is dense unless transformers allows the mask to be skipped, which says that it is a stock one."""
+    """A stock mask becomes attention's own options, and any other function a Mask."""
     call, request = current.call, current.request
     current.request = None
     if isinstance(attention_mask, Pattern):
@@ -78,18 +79,24 @@ def build_mask(
     if text is not None and is_settled:
         text.is_masked = text.has_our_mask = True
 
-    kind = _stock_kind(mask_function, allow_is_causal_skip, allow_is_bidirectional_skip, local_size, config)
+    # transformers allows a stock mask to be skipped, unless the model reads it or a static cache decodes.
+    is_causal = allow_is_causal_skip or (mask_function is masking_utils.causal_mask_function and q_length > 1)
+    wants_floats = for_own_layers or needs_a_tensor(config)
+    kind = _stock_kind(mask_function, is_causal, allow_is_bidirectional_skip, local_size, config)
     pattern = None if kind is None else Pattern(shape, dtype, device, *kind)
     if pattern is None or not _fill(pattern, padding, packing, q_offset, kv_offset):
         pattern = Pattern(shape, dtype, device, causal=False)
         pattern.is_dense = True
+        mask_function = mask_function if packing is None else _within_documents(mask_function, packing)
+        pattern.mask = None if wants_floats else as_mask(mask_function, shape, q_offset, kv_offset, padding, device)
+    if pattern.is_dense and pattern.mask is None:
         keep = masking_utils.sdpa_mask(
             batch_size=batch_size,
             q_length=q_length,
             kv_length=kv_length,
             q_offset=q_offset,
             kv_offset=kv_offset,
-            mask_function=mask_function if packing is None else _within_documents(mask_function, packing),
+            mask_function=mask_function,
             attention_mask=padding,
             allow_is_causal_skip=False,
             device=device,
@@ -98,7 +105,7 @@ def build_mask(
         pattern.mask = keep.contiguous() if q_length == 1 else keep  # compiled decoding guards on the strides
     pattern.is_numbered, pattern.is_settled = text is not None and text.is_numbered, is_settled
     hides_keys = pattern.has_diagonal or pattern.mask is not None or packing is not None
-    if for_own_layers or compresses_keys(config):
+    if wants_floats:
         return pattern.floats() if hides_keys else None
     # Without a mask a layer would have to guess whether the call's positions are its own.
     return pattern if hides_keys or (call is not None and call.text is not None and call.text.is_numbered) else None

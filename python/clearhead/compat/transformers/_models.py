@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from clearhead.compat.transformers._calls import watch_forward
+from clearhead.compat.transformers._selection import keep_lists
 from clearhead.compat.transformers._traits import NAME
 
 
@@ -20,7 +21,9 @@ def prepare_models() -> None:
         watch_forward(type(model))
         chosen = stock(model, *args, **kwargs)
         if chosen == NAME:
-            _keep_own_layers(type(model))
+            for module in {sys.modules.get(base.__module__) for base in type(model).__mro__}:
+                _keep_own_layers(module)
+                keep_lists(module)
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = choose
@@ -30,9 +33,8 @@ def prepare_models() -> None:
         classes += kind.__subclasses__()
 
 
-def _keep_own_layers(kind: type) -> None:
+def _keep_own_layers(module: Any) -> None:
     """Some layers, such as those of GIT's text, pick their class from a table of names, which lacks ours."""
-    for module in {sys.modules.get(base.__module__) for base in kind.__mro__}:
-        for name, table in getattr(module, "__dict__", {}).items():
-            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
-                table.setdefault(NAME, table["eager"])
+    for name, table in getattr(module, "__dict__", {}).items():
+        if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+            table.setdefault(NAME, table["eager"])

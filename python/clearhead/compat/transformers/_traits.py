@@ -27,8 +27,12 @@ def text_config(config: Any) -> Any:
 
 
 def compresses_keys(config: Any) -> bool:
-    """Such layers append columns to their mask, but only if it is a tensor."""
     return _has_layers(config, "compressed")
+
+
+def needs_a_tensor(config: Any) -> bool:
+    """Layers that compress keys append columns to their mask; in transformers 5.17, only if it is a tensor."""
+    return compresses_keys(config) and not selects_keys_by_boundaries(config)
 
 
 def selects_keys_by_boundaries(config: Any) -> bool:
