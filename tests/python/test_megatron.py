@@ -10,6 +10,7 @@ import itertools
 import logging
 import logging.handlers
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -58,7 +59,7 @@ def megatron(device="cpu", tp=1, cp=1):
 nothing = contextlib.nullcontext
 
 
-def config(**settings):
+def config(kind=None, **settings):
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
 
@@ -73,7 +74,7 @@ def config(**settings):
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
     }
-    return TransformerConfig(**usual | settings)
+    return (kind or TransformerConfig)(**usual | settings)
 
 
 def gpt(ours=True, **settings):
@@ -392,3 +393,60 @@ def check_settings():
 
 def test_dropout_is_logged_once_determinism_followed_and_fp8_refused(ranks):
     ranks.run(check_settings)
+
+
+class UnfusedCore(torch.nn.Module):
+    """Megatron's own attention takes no separate size for the values, so float64 formulas stand in for it."""
+
+    lengths = (ROWS,)
+
+    def __init__(self, softmax_scale, **unused):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, q, k, v, attention_mask, **unused):
+        q, k, v = (x.double().view(ROWS, -1, *x.shape[-2:]) for x in (q, k, v))
+        seen = torch.block_diag(*(torch.ones(n, n, device=q.device).tril() for n in self.lengths)).bool()
+        scores = (torch.einsum("qbhd,kbhd->bhqk", q, k) * self.scale).where(seen, -torch.inf)
+        return torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v).flatten(2).float()
+
+
+def check_latent_attention(device, lengths, tp):
+    with megatron(device, tp=tp), mock.patch.object(UnfusedCore, "lengths", lengths or (ROWS,)):
+        from megatron.core.models.gpt import GPTModel
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+        from megatron.core.transformer import MLATransformerConfig
+
+        from clearhead.compat.megatron import DotProductAttention
+
+        # Release 0.16 takes its own stand-ins for Transformer Engine, where that is not installed.
+        has_te = importlib.util.find_spec("transformer_engine") is not None
+        sys.modules["megatron.core.transformer.multi_latent_attention"].HAVE_TE = has_te
+        sizes = {
+            "qk_head_dim": 128,
+            "qk_pos_emb_head_dim": 64,
+            "v_head_dim": 128,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+        }
+        sizes |= {"rope_type": "yarn", "mscale_all_dim": 1.0, "init_method_std": 0.1}
+        batch = tokens(1 if lengths else 2).to(device)
+        positions = torch.cat([torch.arange(length) for length in lengths or [ROWS]]).to(device)
+        packed = {"packed_seq_params": packing(lengths, device=device)} if lengths else {}
+        results = []
+        for module in (UnfusedCore, DotProductAttention):
+            spec = get_gpt_layer_local_spec(multi_latent_attention=True)
+            spec.submodules.self_attention.submodules.core_attention = module
+            torch.manual_seed(0)
+            model = GPTModel(
+                config(MLATransformerConfig, **sizes), spec, VOCABULARY, ROWS, position_embedding_type="rope"
+            )
+            with mock.patch("clearhead.attention", wraps=clearhead.attention) as attention:
+                results.append(losses_and_gradients(model.to(device), batch, positions, **packed))
+        assert [[x.shape[-1] for x in call.args] for call in attention.call_args_list] == [[192, 192, 128]] * 2
+        close(results[1], results[0])
+
+
+@pytest.mark.parametrize(("lengths", "tp"), [(None, 1), ((7, 1, 16), 1), (None, 2)], ids=str)
+def test_multi_latent_attention_runs_at_192_and_128(ranks, device, lengths, tp):
+    ranks.run(check_latent_attention, device, lengths, tp)

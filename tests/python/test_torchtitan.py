@@ -3,6 +3,7 @@
 Only the ranks import torchtitan, since it is slow to import and patches PyTorch.
 """
 
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
+from witness import Witness
 
 import clearhead
 
@@ -53,11 +55,11 @@ def stock_attention_on_the_cpu():
     return mock.patch("torchtitan.models.common.attention.attention._varlen_attn", unfused_varlen_attn)
 
 
-def debug_config(family):
+def debug_config(family, backend="varlen"):
     from torchtitan.config import ParallelismConfig
 
     models = importlib.import_module(f"torchtitan.models.{family}")
-    return models.build_model_config("debugmodel", seq_len=256, attn_backend="varlen", parallelism=ParallelismConfig())
+    return models.build_model_config("debugmodel", seq_len=256, attn_backend=backend, parallelism=ParallelismConfig())
 
 
 def built(config):
@@ -204,3 +206,129 @@ def check_ulysses():
 def test_its_context_parallelism_wraps_ours():
     with installed_ranks(2) as ranks:
         ranks.run(check_ulysses)
+
+
+def unfused_flex(q, k, v, *, block_mask, scale, **unused):
+    """flex_attention, which has no backward on a CPU, in float64."""
+    from torch.nn.attention.flex_attention import AuxOutput, create_mask
+
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    seen = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, q.device)
+    scores = (q.double() @ k.mT * (scale or q.shape[-1] ** -0.5)).masked_fill(~seen, -torch.inf)
+    return (scores.softmax(-1) @ v).to(q.dtype), AuxOutput(scores.logsumexp(-1).float(), scores.amax(-1).float())
+
+
+@contextlib.contextmanager
+def stock_flex_on_the_cpu():
+    from torch.nn.attention.flex_attention import create_block_mask
+    from torchtitan.models.common.attention import FlexInnerAttention
+
+    with (
+        mock.patch.object(FlexInnerAttention, "_compiled_flex_attn", unfused_flex),
+        mock.patch("torchtitan.models.common.attention.attention._compiled_create_block_mask", create_block_mask),
+    ):
+        yield
+
+
+def flex_curves():
+    from torchtitan.distributed.activation_remat import DefaultActivationRematConfig
+    from torchtitan.models.common import Linear
+
+    def model(switched):
+        config = debug_config("llama3", "flex")
+        del config.layers[2:]
+        assert not switched or len(switch_to_clearhead(config)) == 2
+        for _, linear, _, _ in config.traverse(Linear.Config):
+            linear.inplace_wgrad_accum = False
+        return built(config)
+
+    with stock_flex_on_the_cpu():
+        usual = loss_curve(model(False), steps=4)
+        with Witness() as ran:
+            eager = loss_curve(model(True), steps=4)
+        assert ran.backwards == 4 * 2
+        compiled = model(True)
+        DefaultActivationRematConfig().apply(compiled)
+        for block in compiled.layers.values():
+            block.compile(backend="aot_eager", fullgraph=True)
+        return usual, eager, loss_curve(compiled, steps=4)
+
+
+def test_a_flex_model_trains_with_its_usual_loss_curve(rank):
+    [(usual, eager, compiled)] = rank.run(flex_curves)
+    assert eager == pytest.approx(usual, abs=1e-4)
+    assert compiled == pytest.approx(usual, abs=1e-4)
+
+
+def check_flex_subclasses():
+    """gpt-oss has a window and sinks, and Kimi notes its largest scores."""
+    from torchtitan.models.common.attention import FlexInnerAttention
+    from torchtitan.models.kimi_k2_7.qk_clip import QKClipFlexInnerAttention
+
+    from clearhead.compat import torchtitan
+
+    positions, results = torch.cat([torch.arange(length) for length in (200, 1, 30)]), []
+    for switched in (False, True):
+        config, clipping = debug_config("gpt_oss", "flex"), QKClipFlexInnerAttention.Config()
+        if switched:
+            switch_to_clearhead(config)
+            clipping = torchtitan.attention(clipping)
+        torch.manual_seed(0)
+        attention, clipping = config.layers[0].attention.build(), clipping.build()
+        for parameter in attention.parameters():
+            parameter.data.normal_(std=0.06 if parameter.dim() > 1 else 2)
+        with stock_flex_on_the_cpu(), Witness() as ran:
+            blocks = config.layers[0].attention.inner_attention.build_attention_metadata(positions)
+            out = attention(torch.randn(len(positions), config.dim), blocks, positions)
+            clipping(*torch.randn(3, len(positions), 4, 16), attention_metadata=blocks)
+        assert (len(ran.forwards), isinstance(clipping, QKClipFlexInnerAttention)) == (2 * switched, True)
+        gradients = torch.autograd.grad(out, list(attention.parameters()), torch.randn_like(out))
+        results.append([out, *gradients, *clipping.max_attention_logits_H])
+    for theirs, ours in zip(*results, strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+    q, module = torch.zeros(len(positions), 4, 16), torchtitan.attention(FlexInnerAttention.Config()).build()
+    with pytest.raises(ValueError, match="score_mod is given"):
+        module(q, q, q, attention_metadata=blocks, score_mod=lambda score, *_: score)
+    module._get_aux_request = clipping._get_aux_request
+    with pytest.raises(ValueError, match="each query's max_scores"):
+        module(q, q, q, attention_metadata=blocks)
+    invariant = mock.patch.object(torchtitan, "is_in_batch_invariant_mode", return_value=True)
+    with invariant, stock_flex_on_the_cpu(), Witness() as ran:
+        assert module(q, q, q + 1, attention_metadata=blocks).eq(1).all()
+    assert not ran.forwards
+
+
+def test_subclasses_of_flex_attention_keep_what_they_add(rank):
+    rank.run(check_flex_subclasses)
+
+
+def check_flex_context_parallelism(name):
+    from torchtitan.models.common.attention import cp_attention
+
+    from clearhead.compat import torchtitan
+
+    config = torchtitan.attention(getattr(cp_attention, name).Config(window_size=70))
+    torch.manual_seed(0)
+    whole, rows = torch.randn(3, 256, 4, 16, requires_grad=True), torch.arange(256).chunk(2)[dist.get_rank()]
+    group = mock.Mock(return_value=dist.group.WORLD)
+    with (
+        stock_flex_on_the_cpu(),
+        mock.patch.object(cp_attention, "spmd_mesh_group", group),
+        mock.patch(f"{cp_attention.cp_all_gather_tensors.__module__}.spmd_mesh_group", group),
+        Witness() as ran,
+    ):
+        blocks = config.build_attention_metadata(torch.cat([torch.arange(length) for length in (150, 106)]))
+        local = config._owner.prepare_cp_metadata(blocks, permutation=None)
+        out = config.build()(*whole[:, rows], attention_metadata=local)
+        (grad,) = torch.autograd.grad(out.square().sum(), whole)
+    assert ran.backwards == 1
+    expected = unfused_flex(*whole.transpose(1, 2)[:, None], block_mask=blocks, scale=None)[0][0].transpose(0, 1)
+    (expected_grad,) = torch.autograd.grad(expected.square().sum(), whole)
+    torch.testing.assert_close((out, grad[:, rows]), (expected[rows], expected_grad[:, rows]), atol=1e-5, rtol=1e-5)
+
+
+def test_its_context_parallelism_wraps_our_flex_attention():
+    with installed_ranks(2) as ranks:
+        for name in ("UlyssesSlidingWindowFlexInnerAttention", "AllGatherKVSlidingWindowFlexInnerAttention"):
+            ranks.run(check_flex_context_parallelism, name)

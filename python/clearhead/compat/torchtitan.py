@@ -1,27 +1,41 @@
 """Clearhead as torchtitan's inner attention: `--override clearhead.compat.torchtitan.attention`."""
 
+import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import spmd_types as spmd
 from torch import Tensor
-from torchtitan.config import derive, override
+from torchtitan.config import Configurable, derive, override
 from torchtitan.distributed.batch_invariant import is_in_batch_invariant_mode
 from torchtitan.models.common import attention as stock
 from torchtitan.models.common.attention import cp_attention
 
 import clearhead
 from clearhead.compat._translate import length_hint
+from clearhead.compat.flex import AuxOutput
+from clearhead.compat.flex._arguments import check_kernel_options, mask_of, refuse_score_mod
 
-__all__ = ["UlyssesVarlenInnerAttention", "VarlenInnerAttention", "attention"]
+__all__ = ["FlexInnerAttention", "UlyssesVarlenInnerAttention", "VarlenInnerAttention", "attention"]
 
 _TOKENS = ("dp", "cp")  # the mesh axes that shard them
+_BY_TOKEN, _BY_HEAD = spmd.PartitionSpec(_TOKENS, "tp", None), spmd.PartitionSpec("tp", _TOKENS)
 
 
-@spmd.no_typecheck(out_types=(spmd.PartitionSpec(_TOKENS, "tp", None), spmd.PartitionSpec("tp", _TOKENS)))
+@spmd.no_typecheck(out_types=(_BY_TOKEN, _BY_HEAD))
 def _out_and_lse(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     return clearhead.attention(q, k, v, layout="thd", return_lse=True, **keywords)
+
+
+@spmd.no_typecheck(out_types=(_BY_TOKEN, _BY_HEAD, spmd.PartitionSpec("tp")))
+def _under_block_mask(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float | None, with_max: bool) -> Any:
+    mask = mask_of(block_mask, 1, q.shape[1])
+    out, lse, *largest = clearhead.attention(
+        q[None], k[None], v[None], layout="bshd", mask=mask, scale=scale, return_lse=True, return_max_logit=with_max
+    )
+    return out.squeeze(0), lse.squeeze(0), largest[0] if with_max else lse.new_empty(q.shape[1])
 
 
 class VarlenInnerAttention(stock.VarlenInnerAttention):
@@ -78,9 +92,79 @@ class UlyssesVarlenInnerAttention(cp_attention.UlyssesVarlenInnerAttention, Varl
         pass
 
 
-@override(target=stock.VarlenInnerAttention.Config, description="Clearhead's attention")
+class FlexInnerAttention(stock.FlexInnerAttention):
+    """Takes the BlockMask that the stock module would get."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(stock.FlexInnerAttention.Config):
+        pass
+
+    def forward(
+        self,
+        q_THK: Tensor,
+        k_THK: Tensor,
+        v_THV: Tensor,
+        *,
+        attention_metadata: Any,
+        score_mod: Any = None,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        out_transform: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        if is_in_batch_invariant_mode():  # which Clearhead does not promise under a mask
+            keywords = {"attention_metadata": attention_metadata, "score_mod": score_mod, "scale": scale}
+            kept: Tensor = super().forward(
+                q_THK, k_THK, v_THV, enable_gqa=enable_gqa, out_transform=out_transform, **keywords
+            )
+            return kept
+        refuse_score_mod(score_mod)
+        check_kernel_options(self.kernel_options)
+        if attention_metadata is None:
+            raise TypeError("clearhead: attention_metadata is None. Pass a BlockMask.")
+        wanted = self._get_aux_request(return_lse=out_transform is not None)
+        if wanted.max_scores and not _only_takes_the_largest(type(self)):
+            raise ValueError(
+                f"clearhead: {type(self).__name__} asks for each query's max_scores, which is not supported. Keep the "
+                "stock module for it."
+            )
+        out, lse, largest = _under_block_mask(q_THK, k_THK, v_THV, attention_metadata, scale, wanted.max_scores)
+        self._process_aux(
+            AuxOutput(lse[None] if wanted.lse else None, largest[None, :, None] if wanted.max_scores else None)
+        )
+        result: Tensor = out if out_transform is None else out_transform(out, lse.T)
+        return result
+
+
+def _only_takes_the_largest(kind: Any) -> bool:
+    """Kimi's QK clipping reduces the queries' largest scores to each head's, which is the one that we have."""
+    return bool(kind._process_aux.__module__ == "torchtitan.models.kimi_k2_7.qk_clip")
+
+
+@functools.cache
+def _on_our_flex(kind: Any) -> Any:
+    """A subclass in which our forward takes the place of the stock one, below all that `kind` adds to it."""
+    if issubclass(kind, FlexInnerAttention):
+        return kind
+    if kind is stock.FlexInnerAttention:
+        return FlexInnerAttention
+    names = {"__module__": __name__, "__qualname__": f"{kind.__name__}.Config"}
+    config: Any = dataclass(kw_only=True, slots=True)(type("Config", (kind.Config, FlexInnerAttention.Config), names))
+    return type(kind)(kind.__name__, (kind, FlexInnerAttention), {"__module__": __name__, "Config": config})
+
+
+class _Replaced(Configurable.Config, metaclass=abc.ABCMeta):
+    """An override has one target, and the common base of these two would claim linear attention as well."""
+
+
+_Replaced.register(stock.VarlenInnerAttention.Config)
+_Replaced.register(stock.FlexInnerAttention.Config)
+
+
+@override(target=_Replaced, description="Clearhead's attention")
 def attention(config: Any) -> Any:
-    """Replaces every varlen attention of a model, and keeps its window and sharding."""
+    """Replaces every varlen and flex attention of a model, and keeps its window, mask and sharding."""
+    if isinstance(config, stock.FlexInnerAttention.Config):
+        return derive(config, _on_our_flex(config._owner).Config)
     for replaced, ours in (
         (stock.VarlenInnerAttention, VarlenInnerAttention),
         (cp_attention.UlyssesVarlenInnerAttention, UlyssesVarlenInnerAttention),
