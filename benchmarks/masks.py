@@ -177,8 +177,8 @@ def line(name: str, result: Measurement) -> str:
 
 def time_all(fields: Mapping[str, Field], packed_docs: Field, timer: Timer, output: Path | None) -> reports.Report:
     """A report of `clearhead bench`, with two more keys. It is saved after each case."""
-    report = reports.head("bench") | bench.environment(DEVICE) | {"complete": False, "environment": variables()}
-    report |= {"cases": {}, "details": {}, "shapes": {}, "visible": {}}
+    report: reports.Report = reports.head("bench") | bench.environment(DEVICE)
+    report |= {"complete": False, "environment": variables(), "cases": {}, "details": {}, "shapes": {}, "visible": {}}
     with Draft(output) as draft:
         for name, field in fields.items():
             case, result = CASES[name](DEVICE), field.time(timer)
