@@ -71,6 +71,24 @@ def test_a_prefix_in_compiled_code(device):
     assert ["_pending_tiles" in graph.code for graph in graphs] == [True]
 
 
+def test_packed_images_in_compiled_code(device):
+    """Tables are read by index and windows by position, here inside the compiler's vmap."""
+    model, ids = build("mistral", device, num_hidden_layers=1, sliding_window=40), tokens(device, 1, LENGTH)
+    positions, index = positions_of([(130, 170)], device), torch.arange(LENGTH, device=device)[None]
+
+    def forward():
+        arguments = model.config, model.get_input_embeddings()(ids), None, None, positions
+        images = (index // 50).where(index % 50 < 20, -1)
+        mask = transformers.masking_utils.create_sliding_window_causal_mask(*arguments, block_sequence_ids=images)
+        return {"out": model(ids, mask, positions, use_cache=False).logits}
+
+    with torch.no_grad():
+        actual = torch.compile(forward, backend="eager", fullgraph=True)()
+        assert_agree(forward(), actual)
+        model.set_attn_implementation("eager")
+        assert_agree(actual, forward())
+
+
 class Largest(TorchDispatchMode):
     numel = 0
 

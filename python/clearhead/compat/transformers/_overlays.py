@@ -9,10 +9,16 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from clearhead import Mask
-from clearhead._call.torch_private import are_functorch_transforms_active
+from clearhead._call.torch_private import are_functorch_transforms_active, unchecked_side_effects
 from clearhead._masks.lists import TILE
 from clearhead.compat.flex._in_graph import function_in_graph
 from clearhead.compat.transformers._pattern import Shape
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Asked while PyTorch 2.11 traces, it says True under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def _may_wait(device: torch.device) -> bool:
@@ -29,7 +35,7 @@ def as_mask(
 ) -> Mask | None:
     """None where booleans are better: for the few queries of a decoding step, and where nothing may wait."""
     batch, _, queries, keys = shape
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not _is_exporting():
         if queries <= TILE:
             return None
     elif queries == 1 or not _may_wait(device):
@@ -42,5 +48,6 @@ def as_mask(
         return keep if padding is None else keep & padding[row, key].bool()
 
     if torch.compiler.is_dynamo_compiling():
-        return function_in_graph(mask_mod, batch, queries, keys, device)
+        mask: Mask = unchecked_side_effects(function_in_graph, mask_mod, batch, queries, keys, device)
+        return mask
     return Mask.from_function(mask_mod, batch, None, queries, keys, device)
