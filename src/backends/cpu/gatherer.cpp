@@ -6,12 +6,6 @@
 
 namespace clearhead::detail::cpu {
 
-Gatherer::Gatherer(const Params& params, WorkspaceCursor& cursor) : params_(&params) {
-  if (!gathers(params)) return;
-  queries_of_ = cursor.take<uint64_t>(params.keys.rows);
-  keys_ = cursor.take<int>(params.keys.rows);
-}
-
 void Gatherer::gather(const Unit& unit, const Block& block) {
   for (const int key : std::span(keys_, count_)) queries_of_[key] = 0;
   for (; cleared_ < unit.sequence.keys.length; ++cleared_) queries_of_[cleared_] = 0;

@@ -14,7 +14,11 @@ struct GatheredTile {
 
 class Gatherer {
  public:
-  Gatherer(const Params& params, WorkspaceCursor& cursor);
+  Gatherer(const Params& params, WorkspaceCursor& cursor) : params_(&params) {
+    if (!gathers(params)) return;
+    queries_of_ = cursor.take<uint64_t>(params.keys.rows);
+    keys_ = cursor.take<int>(params.keys.rows);
+  }
 
   /// The block's heads share their lists.
   void gather(const Unit& unit, const Block& block);

@@ -97,13 +97,6 @@ KeyBits key_bits_of(const MaskLists& lists, const Unit& unit, const Block& block
   return bits;
 }
 
-SeenTiles::SeenTiles(const Params& params, WorkspaceCursor& cursor) : lists_(&params.mask_lists) {
-  if (!lists_->given() || gathers(params)) return;
-  const int tiles = ceil_div(params.keys.rows, kTileKeys);
-  seen_ = cursor.take<uint64_t>(tiles / 64 + 1);
-  if (lists_->ranges != nullptr) reaches_ = cursor.take<Range>(int64_t{tiles} * lists_->entries);
-}
-
 void SeenTiles::add(Range keys) {
   const Range tiles = keys.tiles(kTileKeys);
   for (int tile = tiles.begin; tile < tiles.end; ++tile) seen_[tile / 64] |= uint64_t{1} << tile % 64;

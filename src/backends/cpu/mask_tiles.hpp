@@ -39,7 +39,12 @@ KeyBits key_bits_of(const MaskLists& lists, const Unit& unit, const Block& block
 /// The tiles that some of a unit's queries may see, in any of its heads. Without a Mask that is every tile.
 class SeenTiles {
  public:
-  SeenTiles(const Params& params, WorkspaceCursor& cursor);
+  SeenTiles(const Params& params, WorkspaceCursor& cursor) : lists_(&params.mask_lists) {
+    if (!lists_->given() || gathers(params)) return;
+    const int tiles = ceil_div(params.keys.rows, kTileKeys);
+    seen_ = cursor.take<uint64_t>(tiles / 64 + 1);
+    if (lists_->ranges != nullptr) reaches_ = cursor.take<Range>(int64_t{tiles} * lists_->entries);
+  }
 
   void find(const Unit& unit, Range queries);
 

@@ -180,7 +180,7 @@ std::optional<Panel> PanelQueue::next(int worker) {
   std::erase_if(share.turns, [&](const Turn& turn) { return turn.worker == worker; });
   progress_[worker].follows = share.turns;
   if (!params_->mask_lists.given()) share.turns.clear();
-  share.turns.push_back({worker, ticket});
+  if (number > 0) share.turns.push_back({worker, ticket});
   lock.unlock();
 
   Panel panel = panel_of(unit, number);

@@ -7,8 +7,9 @@
 
 CLEARHEAD_BEGIN_TARGET
 
+/// Flattened, so that all but the arithmetic of the sizes falls away.
 template <class Pass>
-size_t scratch_bytes(const Params& params, int panel_blocks) {
+[[gnu::flatten]] size_t scratch_bytes(const Params& params, int panel_blocks) {
   WorkspaceCursor cursor;
   const Pass pass(params, panel_blocks, cursor);
   return cursor.used();
