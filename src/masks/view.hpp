@@ -31,6 +31,22 @@ class MaskView {
     return ((by_key() ? queries_of(key, query) : keys_of(query, key - key % 64) >> key % 64) & 1) != 0;
   }
 
+  /// Holds all that a key is seen by, or all that a query sees.
+  CLEARHEAD_HOST_DEVICE Range bounds_of(int member) const {
+    Range bounds{kMaxRows, 0};
+    if (by_key()) {
+      for (int entry = 0; entry < lists_.entries; ++entry) {
+        const Range queries = range_of(member, entry);
+        if (!queries.empty()) bounds = {lesser(bounds.begin, queries.begin), greater(bounds.end, queries.end)};
+      }
+      return bounds;
+    }
+    const int* blocks = lists_.blocks + start_of(member);
+    const int count = count_below(blocks, ceil_div(kMaxRows, lists_.block_keys));
+    if (count == 0 || blocks[0] < 0 || blocks[0] > blocks[count - 1]) return bounds;
+    return {blocks[0] * lists_.block_keys, (blocks[count - 1] + 1) * lists_.block_keys};
+  }
+
   // Ranges.
 
   /// It may run past the sequence's end.
@@ -55,11 +71,11 @@ class MaskView {
   /// Calls visit(keys, cut) for each listed block that touches `window`, in rising order, with its keys inside that.
   template <class Visit>
   CLEARHEAD_HOST_DEVICE void for_each_block(int query, Range window, Visit visit) const {
-    const int64_t start = (first_list_ + query / lists_.block_queries) * lists_.entries;
+    const int64_t start = start_of(query);
     const int* blocks = lists_.blocks + start;
     const int size = lists_.block_keys;
     const Range wanted = window.tiles(size);
-    int entry = last_index_where(lists_.entries + 1, [&](int count) { return blocks[count - 1] < wanted.begin; });
+    int entry = count_below(blocks, wanted.begin);
     for (; entry < lists_.entries && wanted.contains(blocks[entry]); ++entry) {
       const int first = blocks[entry] * size;
       visit(Range{greater(first, window.begin), lesser(first + size, window.end)},
@@ -69,18 +85,29 @@ class MaskView {
 
   CLEARHEAD_HOST_DEVICE bool is_pattern(int cut) const { return cut >= 0 && cut < lists_.pattern_count; }
 
+  /// The query's two words.
+  CLEARHEAD_HOST_DEVICE const uint64_t* pattern_row(int cut, int query) const {
+    return lists_.patterns + (int64_t{cut} * MaskLists::kPatternSize + query % MaskLists::kPatternSize) * 2;
+  }
+
   /// A bit for each of the 64 keys from `first` on, a multiple of 64. Those past the sequence's end mean nothing.
   CLEARHEAD_HOST_DEVICE uint64_t keys_of(int query, int first) const {
-    constexpr int kSize = MaskLists::kPatternSize;
     uint64_t bits = 0;
     for_each_block(query, {first, first + 64}, [&](Range keys, int cut) {
-      bits |= is_pattern(cut) ? lists_.patterns[(int64_t{cut} * kSize + query % kSize) * 2 + first / 64 % 2]
-                              : bits_between(keys.begin, keys.end, first);
+      bits |= is_pattern(cut) ? pattern_row(cut, query)[first / 64 % 2] : bits_between(keys.begin, keys.end, first);
     });
     return bits;
   }
 
  private:
+  CLEARHEAD_HOST_DEVICE int64_t start_of(int query) const {
+    return (first_list_ + query / lists_.block_queries) * lists_.entries;
+  }
+
+  CLEARHEAD_HOST_DEVICE int count_below(const int* blocks, int block) const {
+    return last_index_where(lists_.entries + 1, [&](int count) { return blocks[count - 1] < block; });
+  }
+
   const MaskLists& lists_;
   int64_t first_list_;
   int first_query_;

@@ -91,14 +91,14 @@ constexpr PerFamily<Family> kFamilies{{{
      .has_backward = true, .largest_head_size = hopper::kMaxHeadSize, .largest_scale = kLargestGpuScale,
      .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "placements", "grouped", "causal", "window",
                      "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic", "max_logit",
-                     "training"}),
+                     "training"}) | kEveryMask,
      .head_class = hopper_class, .trial_size = tiled_trial},
 
     {.id = FamilyId::ampere, .name = "ampere", .backends = of({BackendId::ampere}),
      .has_backward = true, .largest_head_size = ampere::kLargestDim, .largest_scale = kLargestGpuScale,
      .takes = named({"float16", "bfloat16", "float32", "dense", "packed", "lengths", "placements", "grouped", "causal",
                      "window", "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic",
-                     "max_logit", "training"}),
+                     "max_logit", "training"}) | kEveryMask,
      .head_class = ampere_class, .trial_size = ampere_trial},
 
     // Its head sizes depend on the GPU and on its version, and are in backends/cudnn/support.cpp.

@@ -15,10 +15,8 @@
 namespace clearhead::detail {
 namespace {
 
-using hopper::MaskSummary;
 using hopper::Step;
 using hopper::TileShape;
-using hopper::TileState;
 using hopper::WorkItem;
 
 int draw(std::mt19937& random, int low, int high) {
@@ -161,8 +159,10 @@ TEST(HopperSteps, ForwardVisitsExactlyTheVisibleTiles) {
     if (expected.empty()) expected.push_back(drawn.key_tiles());
 
     std::vector<Step> steps;
-    hopper::for_each_key_tile<true>(drawn.item(tile, false), {}, drawn.shape.keys,
-                                    [&](const Step& step) { steps.push_back(step); });
+    const WorkItem item = drawn.item(tile, false);
+    for (int key_tile = item.streamed.end - 1; steps.empty() || !steps.back().is(Step::kLast); --key_tile) {
+      steps.push_back(key_step(item, key_tile, drawn.shape.keys));
+    }
     ASSERT_EQ(steps.size(), expected.size());
     for (size_t index = 0; index < steps.size(); ++index) {
       EXPECT_EQ(steps[index].tile, expected[index]);
@@ -207,26 +207,16 @@ TEST(HopperSteps, BackwardVisitsEachVisibleTileOnceAndRanksItsVisits) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 4000; ++trial) {
     const Drawn drawn(random);
-    std::vector<TileState> states(static_cast<size_t>(2) * drawn.query_tiles() * drawn.key_tiles());
-    for (TileState& state : states) state = static_cast<TileState>(draw(random, 0, 2));
-    const bool masked = trial % 2 == 0;
-    const MaskSummary mask{masked ? states.data() : nullptr, 0, int64_t{drawn.query_tiles()} * drawn.key_tiles(), 1,
-                           drawn.query_tiles()};
-    Params params;
-    params.band = drawn.band;
-    params.deterministic = true;
-    params.mask.data = mask.states;
-
     std::map<std::pair<int, int>, int> visits;
     std::set<std::pair<int, int>> stored_directly;
     std::set<std::pair<int, int>> finished;
     for (int key_tile = 0; key_tile < drawn.key_tiles(); ++key_tile) {
       const WorkItem item = drawn.item(key_tile, true);
-      const hopper::QuerySteps candidates{item, mask, drawn.band, 2, !masked};
+      const hopper::QuerySteps candidates{item, drawn.band, 2, true};
       std::set<std::pair<int, int>> visited;
       for (int number = 0; number < candidates.count(); ++number) {
-        if (candidates.state(number) == TileState::hidden) continue;
-        const Step step = candidates.at(number, params, drawn.shape);
+        const Step step = candidates.at(number, drawn.shape);
+        EXPECT_EQ(step.is(Step::kLast), number + 1 == candidates.count());
         ASSERT_TRUE(visited.emplace(step.tile, step.head).second);
         ASSERT_EQ(step.rank, (visits[{step.tile, step.head}]++));
         EXPECT_EQ(step.is(Step::kCut),
@@ -238,16 +228,15 @@ TEST(HopperSteps, BackwardVisitsEachVisibleTileOnceAndRanksItsVisits) {
       for (int index = 0; index < 2 * drawn.query_tiles(); ++index) {
         const int tile = index / 2;
         const int head = index % 2;
-        EXPECT_EQ(visited.contains({tile, head}),
-                  drawn.visible_scores(tile, key_tile) > 0 && mask.at(0, head, tile, key_tile) != TileState::hidden);
+        EXPECT_EQ(visited.contains({tile, head}), drawn.visible_scores(tile, key_tile) > 0);
       }
     }
     for (const auto& [place, count] : visits) {
-      EXPECT_EQ(stored_directly.contains(place), !masked && count == 1);
-      EXPECT_EQ(finished.contains(place), !masked && count > 1);
+      EXPECT_EQ(stored_directly.contains(place), count == 1);
+      EXPECT_EQ(finished.contains(place), count > 1);
     }
     // The gradient of a tile that no item visits is zeroed beforehand.
-    for (int tile = 0; tile < drawn.query_tiles() && !masked; ++tile) {
+    for (int tile = 0; tile < drawn.query_tiles(); ++tile) {
       EXPECT_EQ(hopper::contributors(drawn.band, drawn.sequence, drawn.shape, tile).empty(),
                 !visits.contains({tile, 0}));
     }

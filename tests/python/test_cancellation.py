@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import Case, check, check_call, named, run
+from drawn_masks import Pattern
 
 BASE = Case(queries=512, offsets=(30, 4))
 WIDE_FP32 = BASE.but(queries=70, keys=700, heads=4, dim=440, dtype=torch.float32)
@@ -53,10 +54,23 @@ def test_shared_offsets_and_tied_maxima_keep_the_rule(case, target):
     check(within_reach(case, target), target)
 
 
-@pytest.mark.backends("cpu")  # the GPU kernels still normalise by the unrounded weights; see docs/api.md
 def test_the_rounding_of_a_few_large_weights_keeps_the_rule(target):
     few_keys = Case(queries=7, heads=3, kv_heads=3, dim=273, causal=True, alibi="h", gain=3.0, grad_lse=True)
-    check(few_keys.but(offsets=(0, 20), tied=14, seed=1470609812), target)
+    check(few_keys.but(dim=min(273, target.largest_head), offsets=(0, 20), tied=14, seed=1470609812), target)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dropout": 1e-9}, {"softcap": 30.0}, {"deterministic": True}, {"mask": Pattern("ranges")}],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_equal_values_come_out_exactly(target, dim, options):
+    """Unless the output is divided by the weights as they were rounded, their rounding scales it."""
+    call = Case(queries=40, keys=400, heads=1, dim=dim, gain=3.0, **options).build(target.device)
+    call.v.fill_(31.875)  # just under a power of two, where a last place is smallest
+    results = run(call, target)
+    assert torch.all(results["out"][results["lse"].mT.isfinite()] == 31.875)
 
 
 @pytest.mark.backends("hopper", "ampere", "cudnn")

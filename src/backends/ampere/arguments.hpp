@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/ampere/shapes.hpp"
-#include "backends/gpu/mask_summary.hpp"
+#include "backends/gpu/masked_work.hpp"
 #include "backends/gpu/score_constants.hpp"
 #include "backends/gpu/work_list.hpp"
 #include "backends/launch.hpp"
@@ -14,7 +14,8 @@ struct ForwardArguments {
   ForwardTensors tensors;
   gpu::ScoreConstants constants;
   gpu::WorkList schedule{};  // with no table when blocks can simply go by their index
-  gpu::MaskSummary mask{};
+  gpu::MaskTiles mask{};
+  gpu::MaskedWork masked_work{};  // replaces the schedule
 };
 
 /// Every key tile adds its share of the queries' gradient here, in blocks of 16 columns.
@@ -46,7 +47,8 @@ struct BackwardArguments {
   BackwardTensors tensors;
   gpu::ScoreConstants constants;
   gpu::WorkList schedule{};  // with no table when blocks can simply go by their index
-  gpu::MaskSummary mask{};
+  gpu::MaskTiles mask{};
+  gpu::MaskedWork masked_work{};  // replaces the schedule
   float* delta = nullptr;
   QueryGradientSums sums{};
   GroupParts parts{};

@@ -98,7 +98,7 @@ class BackwardBlock {
     }
 
     make_plan();
-    Step step = unhidden_from(Step{shared_.plan.start, heads().begin});
+    Step step = masked() ? seen_before({kMaxRows, heads().begin}) : Step{shared_.plan.start, heads().begin};
     if (step.tile >= 0) fetch(step, 0);
 
     int stage = 0;
@@ -113,7 +113,7 @@ class BackwardBlock {
       __syncthreads();
 
       // The next tiles arrive during as much of the rest as there is room for.
-      const Step next = unhidden_from(following(step));
+      const Step next = masked() ? seen_before(step) : following(step);
       if (kStages == 2 && next.tile >= 0) fetch(next, stage ^ 1);
       if (!summing_rows()) add_to_key_or_value_gradient(stage);
       if constexpr (kStages == 1) {
@@ -185,8 +185,12 @@ class BackwardBlock {
     return {tensor, work_.index, head, extent.start + first_key(), extent.length - first_key(), dim};
   }
 
-  __device__ __forceinline__ gpu::TileState mask_state(Step step) const {
-    return kGeneral ? arguments_.mask.at(work_.index, step.head, step.tile, work_.rank) : gpu::TileState::visible;
+  __device__ __forceinline__ bool masked() const {
+    return kGeneral && params_.masked();
+  }
+
+  __device__ __forceinline__ gpu::TileLine mask_line(int head) const {
+    return arguments_.mask.of_keys.at(work_.index, work_.sequence.keys, work_.rank, head);
   }
 
   /// Blocks that start together should be at the same tile, to share the L2 cache and to take their turns promptly.
@@ -216,14 +220,12 @@ class BackwardBlock {
     return {tile == plan.start ? -1 : tile, heads().begin};
   }
 
-  __device__ __forceinline__ Step unhidden_from(Step step) const {
-    for (; step.tile >= 0 && mask_state(step) == gpu::TileState::hidden; step = following(step)) {
-      if (ordered() && thread_index() == 0) {
-        await_turn(step);
-        pass_turn(step);
-      }
+  /// Under a mask, steps go head by head, each from its last seen tile to its first.
+  __device__ __forceinline__ Step seen_before(Step step) const {
+    for (; step.head < heads().end; step = {kMaxRows, step.head + 1}) {
+      if (const int tile = mask_line(step.head).seen_before(step.tile); tile >= 0) return {tile, step.head};
     }
-    return step;
+    return {-1, 0};
   }
 
   // In a deterministic run, key tiles add to a query tile in their own order. One thread acts for the block.
@@ -235,9 +237,12 @@ class BackwardBlock {
   }
 
   __device__ __forceinline__ void await_turn(Step step) const {
-    const int first_key_tile = Visibility(params_.band, work_.sequence).keys_of(step.tile * kQueries).begin / kKeys;
+    const int turn =
+        masked() ? arguments_.mask.of_queries.at(work_.index, work_.sequence.queries, step.tile, step.head)
+                       .count_before(work_.rank)
+                 : work_.rank - Visibility(params_.band, work_.sequence).keys_of(step.tile * kQueries).begin / kKeys;
     const volatile int* counter = turn_counter(step);
-    while (*counter != work_.rank - first_key_tile) {
+    while (*counter != turn) {
     }
     __threadfence();
   }
@@ -284,8 +289,12 @@ class BackwardBlock {
     multiply<T, kDim>(scores, rows_of<Factor::left>(query_tile(stage), row),
                       rows_of<Factor::right>(key_tile(), column));
     if constexpr (kGeneral) {
-      change_scores(scores, params_, constants, place(), mask_state(step) == gpu::TileState::partial,
+      change_scores(scores, params_, constants, place(), false,
                     [&](float slope, int i, int j) { slopes(i, j) = slope; });
+      if (masked() && mask_line(step.head).is_cut(step.tile)) {
+        hide_masked(scores, params_, work_.index, work_.sequence, step.head, step.tile * kQueries + row,
+                    first_key() + column);
+      }
     }
     if (!shared_.plan.whole_tiles.contains(step.tile))
       hide_by_position(scores, Visibility(params_.band, work_.sequence), place());
@@ -405,7 +414,7 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
     backward_kernel(const __grid_constant__ BackwardArguments arguments) {
   auto& shared = dynamic_shared<typename BackwardBlock<Config>::Shared>();
-  if (take_work(arguments.params, arguments.schedule, shared.work).index < 0) return;
+  if (take_work<Config::kKey.variant == Variant::general>(arguments, shared.work).index < 0) return;
   BackwardBlock<Config>(arguments, shared).run();
 }
 

@@ -15,6 +15,7 @@ using namespace gpu::mma;
 /// Config has kKey and kShape.
 template <class Config>
 class ForwardBlock {
+ protected:
   using T = Element<Config::kKey.dtype>;
   static constexpr int kDim = Config::kKey.dim;
   static constexpr bool kGeneral = Config::kKey.variant == Variant::general;
@@ -65,7 +66,7 @@ class ForwardBlock {
     const Range tiles =
         Visibility(params_.band, work_.sequence).keys_of_any({first_query(), first_query() + kQueries}).tiles(kKeys);
 
-    int tile = unhidden_tile_before(tiles.end, tiles);
+    int tile = unhidden_tile_before(tiles.end);
     if (tile >= tiles.begin) fetch_keys(tile);
     commit_copies();
     if (dropping()) draw_query_words();
@@ -73,7 +74,7 @@ class ForwardBlock {
     // Values arrive during the first product, and the next keys during the second.
     while (tile >= tiles.begin) {
       const bool active = plan().tiles.contains(tile);
-      const int next = unhidden_tile_before(tile, tiles);
+      const int next = unhidden_tile_before(tile);
       await_copies();
       fetch_values(tile);
       Scores scores;
@@ -96,7 +97,7 @@ class ForwardBlock {
     write_results();
   }
 
- private:
+ protected:
   __device__ __forceinline__ int query_tile() const {
     return (work_.sequence.queries.length - 1) / kQueries - work_.rank;
   }
@@ -145,16 +146,15 @@ class ForwardBlock {
     }
   }
 
-  __device__ __forceinline__ gpu::TileState mask_state(int tile) const {
-    return kGeneral ? arguments_.mask.at(work_.index, work_.head, query_tile(), tile) : gpu::TileState::visible;
+  __device__ __forceinline__ bool masked() const { return kGeneral && params_.masked(); }
+
+  __device__ __forceinline__ gpu::TileLine mask_line() const {
+    return arguments_.mask.of_queries.at(work_.index, work_.sequence.queries, query_tile(), work_.head);
   }
 
-  /// Below tiles.begin if there is none.
-  __device__ __forceinline__ int unhidden_tile_before(int tile, Range tiles) const {
-    do {
-      --tile;
-    } while (kGeneral && tile >= tiles.begin && mask_state(tile) == gpu::TileState::hidden);
-    return tile;
+  /// Below those that positions leave visible if there is none.
+  __device__ __forceinline__ int unhidden_tile_before(int tile) const {
+    return masked() ? mask_line().seen_before(tile) : tile - 1;
   }
 
   __device__ __forceinline__ void finish_scores(Scores& scores, int tile, bool whole) const {
@@ -162,8 +162,10 @@ class ForwardBlock {
       return place_in_head(work_.index, work_.sequence, work_.head, first_query() + warp_row(), tile * kKeys);
     };
     if constexpr (kGeneral) {
-      const bool masked = mask_state(tile) == gpu::TileState::partial;
-      change_scores(scores, params_, arguments_.constants, place(), masked, IgnoreSlope{});
+      change_scores(scores, params_, arguments_.constants, place(), false, IgnoreSlope{});
+      if (masked() && mask_line().is_cut(tile)) {
+        hide_masked(scores, params_, work_.index, work_.sequence, work_.head, first_query() + warp_row(), tile * kKeys);
+      }
     }
     if (!whole) hide_by_position(scores, Visibility(params_.band, work_.sequence), place());
   }
@@ -205,7 +207,11 @@ class ForwardBlock {
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) factors[i] = __shfl_sync(kWholeWarp, own_factor, i, 4);
     out_.for_each([&](float& value, int i, int) { value *= factors[i]; });
+    store_output();
+  }
 
+  __device__ __forceinline__ void store_output() {
+    const Extent& extent = work_.sequence.queries;
     // Passing through the queries' tile makes the stores 16 bytes wide.
     const QueryTile staged{shared_address(shared_.queries)};
     await_copies();
@@ -225,7 +231,7 @@ class ForwardBlock {
   Shared& shared_;
   const WorkItem& work_;
   const unsigned warp_;
-  OnlineSoftmax<kWarpQueries, kGeneral> softmax_;
+  OnlineSoftmax<T, kWarpQueries, kGeneral> softmax_;
   Output out_{};
   uint32_t query_words_[Scores::kLaneRows] = {};
 };
@@ -234,7 +240,7 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
     forward_kernel(const __grid_constant__ ForwardArguments arguments) {
   auto& shared = dynamic_shared<typename ForwardBlock<Config>::Shared>();
-  if (take_work(arguments.params, arguments.schedule, shared.work).index < 0) return;
+  if (take_work<Config::kKey.variant == Variant::general>(arguments, shared.work).index < 0) return;
   ForwardBlock<Config>(arguments, shared).run();
 }
 

@@ -56,6 +56,12 @@ Rows place_parts(const Params& params, int parts, int dim, WorkspaceCursor& work
           head_stride, dim};
 }
 
+template <class Arguments>
+void order_work(const Arguments& arguments, const Launch& launch) {
+  gpu::order_masked_work(arguments.params, arguments.mask, arguments.masked_work, launch);
+  list_work(arguments, launch);
+}
+
 }  // namespace
 
 ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, const Machine& machine,
@@ -65,7 +71,11 @@ ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, co
   ForwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
   arguments.schedule = place_schedule(params, {.tile_rows = shape.queries, .heads = params.queries.heads}, row_bytes,
                                       items_to_fill(machine, shape.resident), /*in_order=*/false, workspace);
-  arguments.mask = gpu::place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/false, workspace);
+  arguments.mask = gpu::place_mask_tiles(params, {shape.queries, shape.keys}, gpu::LineDetail::bits,
+                                         gpu::LineDetail::none, workspace);
+  arguments.masked_work = gpu::place_masked_work(
+      params, arguments.mask, {.unit_heads = params.group(), .blocks = machine.multiprocessors * shape.resident},
+      /*splits=*/false, workspace);
   return arguments;
 }
 
@@ -83,7 +93,15 @@ BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, 
   arguments.schedule =
       place_schedule(params, {.over_keys = true, .tile_rows = shape.keys, .heads = params.keys.heads * parts.count},
                      row_bytes * parts.heads, wanted_items, params.deterministic, workspace);
-  arguments.mask = gpu::place_mask_summary(params, {shape.queries, shape.keys}, /*over_keys=*/true, workspace);
+  arguments.mask = gpu::place_mask_tiles(params, {shape.queries, shape.keys},
+                                         params.deterministic ? gpu::LineDetail::bits : gpu::LineDetail::none,
+                                         gpu::LineDetail::bits, workspace);
+  arguments.masked_work = gpu::place_masked_work(params, arguments.mask,
+                                                 {.over_keys = true,
+                                                  .unit_heads = parts.heads,
+                                                  .blocks = machine.multiprocessors * shape.resident,
+                                                  .in_order = params.deterministic},
+                                                 /*splits=*/false, workspace);
   arguments.delta = workspace.take<float>(params.row_count());
 
   const size_t before_zeroed = workspace.used();
@@ -106,8 +124,8 @@ void run(ForwardArguments arguments, const Launch& launch) {
   const Params& params = arguments.params;
   const KernelKey key = kernel_for(params);
   const ForwardShape shape = forward_shape(key);
-  list_work(arguments, launch);
-  gpu::summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  gpu::classify_tiles(params, arguments.mask, launch);
+  order_work(arguments, launch);
   gpu::launch_kernel(find_kernel<Pass::forward>(key),
                      {arguments.schedule.most_items(params), shape.threads(), shape.shared_bytes(key)}, arguments,
                      launch, "running the ampere backend's forward");
@@ -117,8 +135,8 @@ void run(BackwardArguments arguments, const Launch& launch) {
   const Params& params = arguments.params;
   const KernelKey key = backward_kernel_for(params, launch.machine.shared_memory_bytes);
   const BackwardShape shape = backward_shape(key);
-  list_work(arguments, launch);
-  gpu::summarise_mask(params, {shape.queries, shape.keys}, arguments.mask, launch);
+  gpu::classify_tiles(params, arguments.mask, launch);
+  order_work(arguments, launch);
   prepare_backward(arguments, launch);
   const auto run_kernel = [&](BackwardArguments& pass) {
     gpu::launch_kernel(find_kernel<Pass::backward>(key),
@@ -131,7 +149,7 @@ void run(BackwardArguments arguments, const Launch& launch) {
     summing.turns = arguments.row_sums.turns;
     run_kernel(summing);
     settle_deltas(arguments, launch);
-    list_work(arguments, launch);  // the first pass has claimed every item
+    order_work(arguments, launch);  // the first pass has claimed every item
   }
   run_kernel(arguments);
   finish_backward(arguments, launch);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/ampere/shapes.hpp"
+#include "backends/gpu/masked_work.hpp"
 #include "backends/gpu/work_list.cuh"
 #include "backends/mma/instructions.cuh"
 #include "core/visibility.hpp"
@@ -17,13 +18,10 @@ struct WorkItem {
 
 static_assert(sizeof(WorkItem) <= kWorkItemBytes);
 
-/// The tiles of this size that the range covers in full.
-__device__ __forceinline__ Range tiles_inside(Range rows, int size) {
-  return rows.empty() ? Range{} : Range{ceil_div(rows.begin, size), rows.end / size};
-}
+using gpu::tiles_inside;
 
 /// One warp calls this. Items that are claimed in order cannot deadlock by waiting for earlier ones.
-__device__ __forceinline__ int claim_item(gpu::WorkTable* table) {
+__device__ __forceinline__ int claim_item(gpu::WorkCounter* table) {
   if (table == nullptr) return static_cast<int>(blockIdx.x);
   return __shfl_sync(gpu::kWholeWarp, threadIdx.x == 0 ? atomicAdd(&table->next_item, 1) : 0, 0);
 }
@@ -47,10 +45,22 @@ __device__ __forceinline__ WorkItem find_work(const Params& params, const gpu::W
   }
 }
 
+/// One warp calls this.
+__device__ __forceinline__ WorkItem find_masked_work(const Params& params, const gpu::WorkList& list,
+                                                     const gpu::MaskedWork& work) {
+  if (blockIdx.x >= work.counter->items) return {.index = -1};
+  const gpu::MaskedItem item = work.items[claim_item(work.in_order ? work.counter : nullptr)];
+  const Sequence sequence = sequence_of(params, item.sequence);
+  return {sequence, item.sequence, item.head, work.over_keys ? item.tile : list.tiles_of(sequence) - 1 - item.tile};
+}
+
 /// The whole block calls this. The item stays in shared memory, where it costs no registers.
-__device__ __forceinline__ const WorkItem& take_work(const Params& params, const gpu::WorkList& list, WorkItem& slot) {
+template <bool kTakesMasks, class Arguments>
+__device__ __forceinline__ const WorkItem& take_work(const Arguments& arguments, WorkItem& slot) {
   if (threadIdx.x < gpu::kWarpSize) {
-    const WorkItem item = find_work(params, list);
+    const WorkItem item = kTakesMasks && arguments.params.masked()
+                              ? find_masked_work(arguments.params, arguments.schedule, arguments.masked_work)
+                              : find_work(arguments.params, arguments.schedule);
     if (threadIdx.x == 0) slot = item;
   }
   __syncthreads();

@@ -29,10 +29,9 @@ constexpr bool is_built(const KernelKey& key) {
   return key.dim >= 64;
 }
 
-constexpr KernelKey kernel_for(const Params& params) {
-  const bool general = params.mask.data != nullptr || params.bias.data != nullptr ||
-                       params.alibi_slopes.data != nullptr || params.softcap != 0 ||
-                       !(static_cast<float>(params.scale) > 0);
+inline KernelKey kernel_for(const Params& params) {
+  const bool general = params.masked() || params.bias.data != nullptr || params.alibi_slopes.data != nullptr ||
+                       params.softcap != 0 || !(static_cast<float>(params.scale) > 0);
   KernelKey key{params.dtype, 32, params.dropout.rate > 0 ? Variant::dropout : Variant::plain};
   while (key.dim < greater(params.key_dim, params.value_dim)) key.dim *= 2;
   if (general) key.variant = Variant::general;
@@ -107,7 +106,7 @@ constexpr BackwardShape backward_shape(const KernelKey& key) {
 
 /// Twice the keys halve the traffic through L2, but leave no second block to hide each one's start and end. So the
 /// roomy shape is for long sequences, on a GPU that has the room.
-constexpr KernelKey backward_kernel_for(const Params& params, int shared_memory_bytes) {
+inline KernelKey backward_kernel_for(const Params& params, int shared_memory_bytes) {
   constexpr int kLongSequence = 768;
   const KernelKey key = kernel_for(params);
   const KernelKey roomy{key.dtype, key.dim, key.variant, true};

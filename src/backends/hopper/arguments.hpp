@@ -4,6 +4,7 @@
 #include "backends/gpu/score_constants.hpp"
 #include "backends/gpu/work_list.hpp"
 #include "backends/hopper/column_values.hpp"
+#include "backends/hopper/schedule/mask_plan.hpp"
 #include "backends/hopper/schedule/order.hpp"
 #include "backends/hopper/schedule/steps.hpp"
 #include "backends/hopper/tensor_map.hpp"
@@ -17,7 +18,7 @@ struct CommonArguments : gpu::ScoreConstants {
   CUtensorMap bias;  // if bias_mapped
   Params params;
   gpu::WorkList work;
-  MaskSummary mask;
+  MaskPlan mask;
   /// A fragment's values times this are the scores. Leaving the factor out lets it merge into the exponential's.
   float score_unit;
   bool scales_early;  // a bias or an odd scale needs the scores themselves, so score_unit is 1
@@ -72,40 +73,6 @@ struct PanelSums {
   CLEARHEAD_HOST_DEVICE static int octet_at(int row_in_tile, int octet) { return octet ^ row_in_tile % 4; }
 };
 
-/// Numbers the tiles of one side of all sequences without a sum over their lengths. Some numbers go unused.
-template <int kRows>
-struct TileNumbers {
-  int per_sequence = 0;  // 0 when packed
-  int count = 0;
-  int tiles = 0;  // that the side's rows would fill
-
-  static TileNumbers of(const Params& params, const Side& side) {
-    const int tiles = ceil_div(side.rows, kRows);
-    if (params.batch == 0 || tiles == 0) return {};
-    return params.packed ? TileNumbers{0, tiles + params.batch, tiles}
-                         : TileNumbers{tiles, tiles * params.batch, tiles};
-  }
-
-  CLEARHEAD_HOST_DEVICE int first_of(int sequence, int start) const {
-    return per_sequence != 0 ? sequence * per_sequence : start / kRows + sequence;
-  }
-
-  /// Starts of a fixed length often end in many empty sequences. So a grid covers at most this many numbers, and
-  /// goes on from there only as far as is_past_rows says.
-  int likely_count() const { return per_sequence != 0 ? count : lesser(count, tiles + tiles / 2 + 256); }
-
-  CLEARHEAD_HOST_DEVICE bool is_past_rows(int sequence, const Params& params, const Side& side) const {
-    return per_sequence == 0 && side.starts[sequence] == side.starts[params.batch];
-  }
-
-  /// Invalid starts give some sequence, so check its lengths. `search` is last_index_where or its like.
-  template <class Search>
-  CLEARHEAD_HOST_DEVICE int sequence_with(int number, const Params& params, const Side& side, Search search) const {
-    if (per_sequence != 0) return number / per_sequence;
-    return search(params.batch, [&](int index) { return side.starts[index] / kRows + index <= number; });
-  }
-};
-
 /// All QueryBlocks, by head and then by number. A tile's worth of zeros comes first, to fill tiles that end early.
 struct QueryBlocks {
   static constexpr int kPerTile = kGroupRows / kBlockColumns;
@@ -155,8 +122,9 @@ struct BackwardArguments : CommonArguments {
   PanelSums grad_q_sums;
   Summing summing;
   gpu::WorkList query_work;  // with Summing::none
+  MaskPlan query_mask;       // likewise
   // With too few key tiles to fill the GPU, a key head's query heads are split among several items. Each then
-  // writes to its own head of these sums.
+  // writes to its own head of these sums. Under a mask the heads are the slots of split tiles, and one tile long.
   PanelSums grad_k_sums;
   PanelSums grad_v_sums;
   int head_splits;

@@ -15,6 +15,8 @@ Kernel by_variant(Pass pass, const Params& params) {
   };
   if (variant == Variant::plain) return of.template operator()<Variant::plain>();
   if constexpr (kKeyDim >= kPanelColumns) {
+    if (variant == Variant::masked) return of.template operator()<Variant::masked>();
+    if (variant == Variant::masked_dropout) return of.template operator()<Variant::masked_dropout>();
     if (variant == Variant::general) return of.template operator()<Variant::general>();
   }
   return of.template operator()<Variant::dropout>();

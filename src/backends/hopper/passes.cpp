@@ -34,13 +34,29 @@ int forward_blocks(const Params& params, TileShape shape, const Machine& machine
 void lay_out_forward(ForwardArguments& arguments, const Params& params, const Machine& machine,
                      WorkspaceCursor& workspace) {
   const TileShape shape = forward_tile(params);
-  arguments.work = place_query_work(params, shape, forward_blocks(params, shape, machine), workspace);
-  arguments.mask = gpu::place_mask_summary(params, shape, false, workspace);
+  const int blocks = forward_blocks(params, shape, machine);
+  arguments.work = place_query_work(params, shape, blocks, workspace);
+  arguments.mask = place_mask_plan(params, shape, /*over_keys=*/false, blocks, workspace);
+}
+
+void plan_mask(const Params& params, const MaskPlan& plan, const Launch& launch) {
+  gpu::classify_tiles(params, plan.tiles, launch);
+  gpu::order_masked_work(params, plan.tiles, plan.work, launch);
 }
 
 PanelSums place_sums(const Params& params, const Side& side, int dim, int copies, WorkspaceCursor& workspace) {
   const int width = sum_width(head_class_of(params), variant_of(params));
   PanelSums sums{nullptr, params.packed ? 1 : params.batch, side.heads * copies, dim / width, side.rows, width};
+  sums.data = workspace.take<float>(sums.size());
+  return sums;
+}
+
+PanelSums place_key_sums(const BackwardArguments& arguments, const Params& params, int dim,
+                         WorkspaceCursor& workspace) {
+  const int splits = arguments.head_splits;
+  if (!params.masked()) return place_sums(params, params.keys, dim, splits > 1 ? splits : 0, workspace);
+  const int width = arguments.grad_q_sums.width;
+  PanelSums sums{nullptr, 1, arguments.mask.work.most_slots, dim / width, arguments.work.tile_rows, width};
   sums.data = workspace.take<float>(sums.size());
   return sums;
 }
@@ -63,19 +79,22 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   arguments.counters =
       alone ? workspace.take<gpu::WorkCounter>(arguments.work.most_items(params)) : arguments.work.table;
   arguments.places = workspace.take<gpu::WorkPlace>(arguments.work.most_numbers(params));
-  arguments.mask = gpu::place_mask_summary(params, shape, true, workspace);
+  arguments.mask = place_mask_plan(params, shape, /*over_keys=*/true, machine.multiprocessors, workspace);
 
   arguments.query_blocks = {nullptr, TileNumbers<kBlockColumns>::of(params, params.queries)};
   arguments.query_blocks.data = workspace.take<QueryBlock>(arguments.query_blocks.size(params.queries.heads));
   arguments.tallies = {nullptr, TileNumbers<kGroupRows>::of(params, params.queries), params.queries.heads};
   arguments.tallies.data = workspace.take<int>(arguments.tallies.size());
-  const bool one_key_tile = params.keys.rows <= shape.keys && stored_directly(params, {0, 1});
-  if (arguments.summing == Summing::none)
+  const bool one_key_tile = params.keys.rows <= shape.keys;
+  if (arguments.summing == Summing::none) {
     arguments.query_work = place_query_work(params, kQueryGradientTile, machine.multiprocessors, workspace);
+    arguments.query_mask =
+        place_mask_plan(params, kQueryGradientTile, /*over_keys=*/false, machine.multiprocessors, workspace);
+  }
   arguments.grad_q_sums = place_sums(params, params.queries, heads.key_dim,
                                      one_key_tile || arguments.summing == Summing::none ? 0 : 1, workspace);
-  arguments.grad_k_sums = place_sums(params, params.keys, heads.key_dim, splits > 1 ? splits : 0, workspace);
-  arguments.grad_v_sums = place_sums(params, params.keys, heads.value_dim, splits > 1 ? splits : 0, workspace);
+  arguments.grad_k_sums = place_key_sums(arguments, params, heads.key_dim, workspace);
+  arguments.grad_v_sums = place_key_sums(arguments, params, heads.value_dim, workspace);
   const bool side_results = tensors.grad_bias.data != nullptr || tensors.grad_sinks.data != nullptr;
   return side_results ? workspace.take<float>(params.row_count()) : nullptr;
 }
@@ -87,6 +106,7 @@ void run_query_pass(const BackwardArguments& first_pass, const BackwardTensors& 
     return make_rows_map(name, params, params.queries, tensor, dim, rows, launch.workspace);
   };
   arguments.work = arguments.query_work;
+  arguments.mask = arguments.query_mask;
   arguments.q = map("q", params.q, params.key_dim, kQueryGradientTile.queries);
   arguments.grad_out = map("the output's gradient", tensors.grad_out, params.value_dim, kQueryGradientTile.queries);
   arguments.grad_q = map("q's gradient", tensors.grad_q, params.key_dim, kWarpRows);
@@ -127,7 +147,7 @@ void run_forward(const Params& params, const ForwardTensors& tensors, const Laun
   arguments.remainders = tensors.remainders;
   arguments.needs_maxima = tensors.max_logit != nullptr;
 
-  gpu::summarise_mask(params, shape, arguments.mask, launch);
+  plan_mask(params, arguments.mask, launch);
   if (arguments.work.table != nullptr) prepare_forward(arguments, tensors, launch);
   const int64_t blocks =
       lesser<int64_t>(arguments.work.most_items(params), forward_blocks(params, shape, launch.machine));
@@ -158,11 +178,12 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
   arguments.grad_k = map("k's gradient", params.keys, tensors.grad_k, params.key_dim);
   arguments.grad_v = map("v's gradient", params.keys, tensors.grad_v, params.value_dim);
 
-  gpu::summarise_mask(params, shape, arguments.mask, launch);
+  if (arguments.summing == Summing::none) plan_mask(params, arguments.query_mask, launch);
+  plan_mask(params, arguments.mask, launch);
   if (arguments.work.table != nullptr) prepare_backward(arguments, tensors, launch);
   // Even with no items one block runs, since the next kernel waits for the one before through it.
-  const int64_t blocks =
-      greater<int64_t>(lesser<int64_t>(arguments.work.most_items(params), launch.machine.multiprocessors), 1);
+  const int64_t items = params.masked() ? arguments.mask.work.most_items : arguments.work.most_items(params);
+  const int64_t blocks = greater<int64_t>(lesser<int64_t>(items, launch.machine.multiprocessors), 1);
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper backward");
   if (arguments.summing == Summing::none) run_query_pass(arguments, tensors, launch);

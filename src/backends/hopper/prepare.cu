@@ -99,6 +99,7 @@ struct BackwardJob {
   Crew leading;
   PanelSums zeroed_sums;    // with no panels if the first addition stores
   bool zeroes_blind_tiles;  // as no later kernel will
+  MaskPlan mask;            // if given, it says for each tile and head which of those two applies
 };
 
 /// With an Overlap, the backward starts once the first block and the leading ones have called this.
@@ -177,11 +178,22 @@ __device__ BlockRows find_rows(const BackwardJob& job, int number) {
   });
 }
 
+__device__ __noinline__ MaskedSum masked_sum(const BackwardJob& job, int index, int row, int head) {
+  const Sequence sequence = sequence_of(job.params, index);
+  return job.mask.sum_of(index, sequence, (row - sequence.queries.start) / kGroupRows, head);
+}
+
 /// A whole warp calls this.
 template <class T>
 __device__ void write_zeros(const BackwardJob& job, const BlockPlace& place, bool blind, int head) {
+  int panels = job.zeroed_sums.panels;
+  if (job.mask.given()) {
+    const MaskedSum sum = masked_sum(job, place.sequence, place.start, head);
+    blind = sum.parts == 0;
+    if (!sum.zeroed) panels = 0;
+  }
 #pragma unroll 1
-  for (int panel = 0; panel < job.zeroed_sums.panels; ++panel) {
+  for (int panel = 0; panel < panels; ++panel) {
     auto* sums = reinterpret_cast<float4*>(job.zeroed_sums.at(place.sequence, head, panel, place.start));
     for (int i = lane_index(); i < place.rows * job.zeroed_sums.width / 4; i += 32) sums[i] = {};
   }
@@ -295,6 +307,7 @@ void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& te
 
 void prepare_backward(const BackwardArguments& arguments, const BackwardTensors& tensors, const Launch& launch) {
   const Params& params = arguments.params;
+  const bool masked = params.masked() && arguments.summing != Summing::none;
   BackwardJob job{.params = params,
                   .tensors = tensors,
                   .work = {arguments.work, arguments.overlap.leading_heads},
@@ -305,8 +318,9 @@ void prepare_backward(const BackwardArguments& arguments, const BackwardTensors&
                   .sources = arguments.sources,
                   .trailing = {},
                   .leading = {},
-                  .zeroed_sums = arguments.summing == Summing::zeroed ? arguments.grad_q_sums : PanelSums{},
-                  .zeroes_blind_tiles = arguments.summing == Summing::finished};
+                  .zeroed_sums = arguments.summing == Summing::zeroed || masked ? arguments.grad_q_sums : PanelSums{},
+                  .zeroes_blind_tiles = arguments.summing == Summing::finished,
+                  .mask = masked ? arguments.mask : MaskPlan{}};
   job.work.rest.heads -= job.work.leading_heads;
   assign_crews(job, arguments, launch.machine);
   const auto kernel =

@@ -21,7 +21,8 @@ __device__ __forceinline__ float capped(const CommonArguments& arguments, float 
 
 template <Variant kVariant>
 __device__ __forceinline__ bool drops(const CommonArguments& arguments) {
-  return kVariant == Variant::dropout || (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
+  return kVariant == Variant::dropout || kVariant == Variant::masked_dropout ||
+         (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
 }
 
 /// `top` is this warpgroup's first row in the tile. A warp skips each edge that misses its rows.
@@ -130,15 +131,15 @@ struct ScoreBlock {
   }
 
   /// Bit own_column(i) of word half(i) says whether element i is visible.
-  struct VisibleBits {
+  struct PositionBits {
     uint32_t words[2];
 
     __device__ __forceinline__ bool operator[](int i) const { return (words[half(i)] & 1U << own_column(i)) != 0; }
   };
 
-  __device__ __forceinline__ VisibleBits visible(bool masked) const {
+  __device__ __forceinline__ PositionBits visible() const {
     const Visibility visibility(arguments.params.band, item.sequence);
-    VisibleBits bits;
+    PositionBits bits;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       // The forward lets a row past the end act as the last, which keeps it off the slow path of empty rows.
@@ -146,13 +147,12 @@ struct ScoreBlock {
       const Range seen = kTransposed ? visibility.queries_of(inside) : visibility.keys_of(inside);
       bits.words[h] = own_columns_before(seen.end - left) & ~own_columns_before(seen.begin - left);
       if (kTransposed && inside != row(h)) bits.words[h] = 0;
-      if (masked) bits.words[h] = mask_row(inside, bits.words[h]);
     }
     return bits;
   }
 
-  __device__ __forceinline__ void hide(Scores& scores, bool masked) const {
-    const VisibleBits bits = visible(masked);
+  __device__ __forceinline__ void hide(Scores& scores) const {
+    const PositionBits bits = visible();
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = bits[i] ? scores[i] : -kInfinity<float>;
   }
@@ -182,20 +182,6 @@ struct ScoreBlock {
 
   __device__ __forceinline__ static int64_t column_stride(const ScoreTensor& tensor) {
     return kTransposed ? tensor.query_stride : tensor.key_stride;
-  }
-
-  /// Reads only where `bits` is set, which keeps it inside the mask.
-  __device__ __forceinline__ uint32_t mask_row(int row_index, uint32_t bits) const {
-    const auto* entry = row_start<unsigned char>(arguments.params.mask, row_index);
-    const int64_t stride = column_stride(arguments.params.mask);
-    uint32_t kept = 0;
-#pragma unroll 4
-    for (int own = 0; own < kColumns / 4; own += 2, entry += 8 * stride) {
-      const unsigned char first = (bits >> own & 1U) != 0 ? __ldg(entry) : 0;
-      const unsigned char second = (bits >> own & 2U) != 0 ? __ldg(entry + stride) : 0;
-      kept |= ((first != 0 ? 1U : 0U) | (second != 0 ? 2U : 0U)) << own;
-    }
-    return kept;
   }
 
   template <class Element, class Convert>

@@ -1,7 +1,7 @@
 // Tile sizes for each class of head sizes. The kernels and the host code both take them from here.
 #pragma once
 
-#include "backends/gpu/mask_summary.hpp"
+#include "backends/gpu/tile_numbers.hpp"
 #include "core/params.hpp"
 
 namespace clearhead::detail::hopper {
@@ -21,7 +21,15 @@ struct HeadClass {
 };
 
 /// `general` decides at run time on masks, dropout and every change to the scores.
-enum class Variant : std::uint8_t { plain, dropout, general };
+enum class Variant : std::uint8_t { plain, dropout, masked, masked_dropout, general };
+
+CLEARHEAD_HOST_DEVICE constexpr bool always_masked(Variant variant) {
+  return variant == Variant::masked || variant == Variant::masked_dropout;
+}
+
+CLEARHEAD_HOST_DEVICE constexpr bool takes_masks(Variant variant) {
+  return always_masked(variant) || variant == Variant::general;
+}
 
 /// The other variants take the row maximum before scaling, which needs a scale safely above zero.
 CLEARHEAD_HOST_DEVICE constexpr bool scale_keeps_order(float scale) {
@@ -29,22 +37,24 @@ CLEARHEAD_HOST_DEVICE constexpr bool scale_keeps_order(float scale) {
 }
 
 inline Variant variant_of(const Params& params) {
-  if (params.mask.data != nullptr || params.bias.data != nullptr || params.alibi_slopes.data != nullptr ||
-      params.softcap != 0 || !scale_keeps_order(static_cast<float>(params.scale))) {
+  if (params.bias.data != nullptr || params.alibi_slopes.data != nullptr || params.softcap != 0 ||
+      !scale_keeps_order(static_cast<float>(params.scale))) {
     return Variant::general;
   }
+  if (params.masked()) return params.dropout.rate > 0 ? Variant::masked_dropout : Variant::masked;
   return params.dropout.rate > 0 ? Variant::dropout : Variant::plain;
 }
 
 inline HeadClass head_class_of(const Params& params) {
   const int widest = greater(params.key_dim, params.value_dim);
-  if (widest <= 32 && variant_of(params) != Variant::general) return {32, 32};
+  if (widest <= 32 && !takes_masks(variant_of(params))) return {32, 32};
   if (widest <= 64) return {64, 64};
   if (widest <= 128) return {128, 128};
   if (params.key_dim <= 192 && params.value_dim <= 128) return {192, 128};
   return {256, 256};
 }
 
+using gpu::TileNumbers;
 using gpu::TileShape;
 
 constexpr TileShape usual_forward_tile(HeadClass heads, Variant variant) {

@@ -267,7 +267,7 @@ class BiasBlock {
       add_staged_bias<Float16>(scores);
     }
     const bool alibi = params_.alibi_slopes.data != nullptr;
-    const bool masked = params_.mask.data != nullptr;
+    const bool masked = params_.masked();
     if (arguments_.staged && term.whole && !alibi && !masked) return;
 
     const Sequence sequence = sequence_of(params_, term.place.sequence);
@@ -275,7 +275,10 @@ class BiasBlock {
                                      term.place.query_tile * kSide + row_, shared_.first_key + column_);
     if (!arguments_.staged) add_bias(scores, params_.bias, place);
     if (alibi) add_alibi(scores, params_, place);
-    if (masked) hide_by_mask(scores, params_.mask, place);
+    if (masked) {
+      hide_masked(scores, params_, term.place.sequence, sequence, term.place.head, term.place.query_tile * kSide + row_,
+                  place.first_key);
+    }
     if (!term.whole) hide_by_position(scores, Visibility(params_.band, sequence), place);
   }
 

@@ -5,6 +5,7 @@
 #include "backends/mma/tiles.cuh"
 #include "core/score.hpp"
 #include "core/visibility.hpp"
+#include "masks/view.hpp"
 
 namespace clearhead::detail::gpu::mma {
 
@@ -136,6 +137,52 @@ __device__ __forceinline__ void hide_by_mask(Scores& scores, const ScoreTensor& 
   });
 }
 
+/// For a tile of consecutive queries of one head. Its keys start at a multiple of their count.
+template <class Scores>
+__device__ __forceinline__ void hide_by_lists(Scores& scores, const MaskLists& lists, int index,
+                                              const Sequence& sequence, int head, int first_query, int first_key) {
+  constexpr int kRows = Scores::kLaneRows;
+  constexpr int kColumns = Scores::kLaneColumns;
+  static_assert(kRows <= 4 && kColumns <= 16, "a tile's queries fit 32 bits, and its keys one of the mask's words");
+  using Bits = std::conditional_t<kRows * kColumns <= 32, uint32_t, uint64_t>;
+  const MaskView view(lists, index, sequence, head);
+  Bits kept = 0;
+  if (view.by_key()) {
+#pragma unroll 2
+    for (int j = 0; j < kColumns; ++j) {
+      const int key = lesser(first_key + Scores::column(j), sequence.keys.length - 1);
+      const auto queries = static_cast<uint32_t>(view.queries_of(key, first_query + Scores::first_row()));
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) kept |= Bits{queries >> Scores::row_step(i) & 1U} << (i * kColumns + j);
+    }
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kRows; ++i) {
+      const int query = lesser(first_query + Scores::row(i), sequence.queries.length - 1);
+      const uint64_t keys =
+          view.keys_of(query, first_key - first_key % 64) >> (first_key % 64 + Scores::first_column());
+#pragma unroll
+      for (int j = 0; j < kColumns; j += 2) {
+        kept |= (static_cast<Bits>(keys >> Scores::column_step(j)) & 3U) << (i * kColumns + j);
+      }
+    }
+  }
+  scores.for_each([&](float& score, int i, int j) {
+    if ((kept >> (i * kColumns + j) & 1U) == 0) score = -kInfinity<float>;
+  });
+}
+
+/// For either kind of mask.
+template <class Scores>
+__device__ __forceinline__ void hide_masked(Scores& scores, const Params& params, int index, const Sequence& sequence,
+                                            int head, int first_query, int first_key) {
+  if (params.mask_lists.given()) {
+    hide_by_lists(scores, params.mask_lists, index, sequence, head, first_query, first_key);
+  } else {
+    hide_by_mask(scores, params.mask, place_in_head(index, sequence, head, first_query, first_key));
+  }
+}
+
 /// Calls visit(value, kept) for each value of a tile. key_words starts at the tile's first key.
 template <class Scores, class QueryWord, class Visit>
 __device__ __forceinline__ void for_each_dropout_decision(Scores& scores, const DropoutRule& rule, QueryWord query_word,
@@ -147,7 +194,8 @@ __device__ __forceinline__ void for_each_dropout_decision(Scores& scores, const 
   });
 }
 
-/// Everything that makes a score of a dot product, except for hiding by position.
+/// Everything that makes a score of a dot product, except for hiding by position or by a Mask. `masked` applies the
+/// booleans.
 template <class Scores, class Place, class KeepSlope>
 __device__ __forceinline__ void change_scores(Scores& scores, const Params& params, const ScoreConstants& constants,
                                               const Place& place, bool masked, KeepSlope keep_slope) {

@@ -229,7 +229,7 @@ struct Forward {
       multiply<T, kDim>(scores, rows_of<Factor::left>(queries, row), rows_of<Factor::right>(keys, 0));
       bundle.finish_scores(scores, row, 0, IgnoreSlope{});
       Output out{};
-      OnlineSoftmax<16, true> softmax(constants.scale);
+      OnlineSoftmax<T, 16, true> softmax(constants.scale);
       softmax.update(scores, out);
       if (bundle.dropping()) bundle.drop(scores, row, 0, 1.0F);
       multiply<T, kSlots>(out, RegisterOperand<T, Scores>{scores}, columns_of<Factor::right>(values, column));

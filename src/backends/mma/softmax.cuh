@@ -21,7 +21,8 @@ struct PartialRow {
 
 /// Weights are taken against a reference that trails each row's maximum, so that the output is rarely rescaled
 /// (as in FlashAttention-4). With kScaled the scores arrive finished; otherwise `scale` is positive and still due.
-template <int kRows, bool kScaled>
+/// T is the type that the weights are rounded to for their product.
+template <class T, int kRows, bool kScaled>
 class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float scale) : scale_(kScaled ? 1.0F : scale) {
@@ -49,13 +50,24 @@ class OnlineSoftmax {
       score = fast_exp2(kScaled ? score * factor : fmaf(score, factor, reference_[i] * reference_factor));
       lane_sum_[i] += score;
     });
+    if constexpr (!kIsFloat<T>) {
+      scores.for_each([&](float score, int i, int j) {
+        if (j % 2 != 0) return;
+        const float2 rounded = unpack_pair<T>(pack_pair<T>(score, scores(i, j + 1)));
+        rounded_sum_[i] += rounded.x + rounded.y;
+      });
+    }
   }
 
   /// The whole warp calls this for each of a lane's rows.
   __device__ __forceinline__ PartialRow finish(int i) const {
     const float max = row_max(i);
     const float weight = fast_exp2((reference_[i] - max) * kLog2E);
-    return {max, sum_over_row(lane_sum_[i]) * weight, weight};
+    const float sum = sum_over_row(lane_sum_[i]);
+    // The output is divided by what its weights really add up to, or their rounding would scale an offset of the
+    // values.
+    const float rounded = kIsFloat<T> ? 0 : sum_over_row(rounded_sum_[i]);
+    return {max, sum * weight, rounded > 0 ? weight * __fdividef(sum, rounded) : weight};
   }
 
  private:
@@ -79,6 +91,7 @@ class OnlineSoftmax {
       shrink[i] = fast_exp2((reference_[i] - max) * kLog2E);
       reference_[i] = max;
       lane_sum_[i] *= shrink[i];
+      rounded_sum_[i] *= shrink[i];
       huge |= fabsf(max) > kModerateScore;
     }
     huge_ = __any_sync(kWholeWarp, huge);
@@ -89,6 +102,7 @@ class OnlineSoftmax {
   float lane_max_[kLaneRows];
   float reference_[kLaneRows];
   float lane_sum_[kLaneRows] = {};
+  float rounded_sum_[kLaneRows] = {};
   bool huge_ = true;
 };
 

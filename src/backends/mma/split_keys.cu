@@ -115,7 +115,7 @@ class ShareBlock {
 
     const ScoreRow lane_rows[] = {row_at(lesser(Scores::row(0), rows_ - 1)), row_at(lesser(Scores::row(1), rows_ - 1))};
     const auto lane_row = [&](int i) { return lane_rows[i]; };
-    OnlineSoftmax<kRows, true> softmax(1);
+    OnlineSoftmax<T, kRows, true> softmax(1);
     Output out{};
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       await_copies<kStages - 1>();
@@ -159,7 +159,7 @@ class ShareBlock {
   }
 
   /// Merges the warps' results into the block's.
-  __device__ __forceinline__ void write_share(const OnlineSoftmax<kRows, true>& softmax, Output& out) const {
+  __device__ __forceinline__ void write_share(const OnlineSoftmax<T, kRows, true>& softmax, Output& out) const {
     const PartialRow partial[] = {softmax.finish(0), softmax.finish(1)};
     out.for_each([&](float value, int i, int j) {
       shared_.sums[warp_][Output::row(i)][Output::column(j)] = value * partial[i].weight;

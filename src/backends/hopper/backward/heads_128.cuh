@@ -79,7 +79,7 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
       sender.send_query_panel(grad_q, delivery);
     }
 
-    sender.send_key_side(grad_v, arguments.keep_scale);
+    sender.send_key_side(n, grad_v, arguments.keep_scale);
     await_products<0>(grad_k, grad_scores);
     shared.q_ring.release(step);
     Fragment<kPanelColumns> grad_q;
@@ -88,7 +88,7 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
     shared.k_ring(n).release(n);
     sender.reserve();
     sender.send_query_panel(grad_q, delivery);
-    sender.send_key_side(grad_k, arguments.scale * arguments.keep_scale);
+    sender.send_key_side(n, grad_k, arguments.scale * arguments.keep_scale);
     shared.items.release(n);
   }
 }

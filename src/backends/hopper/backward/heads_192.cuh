@@ -11,7 +11,8 @@ template <class Shared>
 __device__ __forceinline__ void compute_heads_192(Shared& shared, const BackwardArguments& arguments, int group) {
   using T = typename Shared::T;
   using Packed = PackedFragment<Shared::kQueries>;
-  constexpr bool kPlain = Shared::kVariant == Variant::plain;  // then the weights are the kept probabilities
+  // Then the weights are the kept probabilities.
+  constexpr bool kPlain = Shared::kVariant == Variant::plain || Shared::kVariant == Variant::masked;
 
   const int first_key = group * kGroupRows;
   const BackwardScores<Shared> scores{shared, arguments, first_key};
@@ -54,8 +55,8 @@ __device__ __forceinline__ void compute_heads_192(Shared& shared, const Backward
       await_products<0>(grad_k, grad_scores);
       shared.q_ring.release(step);
       if (last) {
-        sender.send_key_side(grad_v, arguments.keep_scale);
-        sender.send_key_side(grad_k, arguments.scale * arguments.keep_scale);
+        sender.send_key_side(n, grad_v, arguments.keep_scale);
+        sender.send_key_side(n, grad_k, arguments.scale * arguments.keep_scale);
       }
 
       const Range panels = Shared::query_panels(group, step);

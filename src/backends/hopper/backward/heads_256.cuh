@@ -47,7 +47,7 @@ class Heads256 {
         shared_.grad_out_ring.release(step);
         if (add) send_grad_q<0>(n, step - 1, previous_flags);
       }
-      sender_.send_key_side(grad_v, arguments_.keep_scale);
+      sender_.send_key_side(n, grad_v, arguments_.keep_scale);
       send_grad_q<0>(n, step - 1, flags);
       release_item(n);
     }
@@ -91,7 +91,7 @@ class Heads256 {
         await_products<0>(grad_k, grad_scores);
         shared_.q_ring.release(step);
 
-        if (agreed(flags & Step::kLast)) sender_.send_key_side(grad_k, arguments_.scale * arguments_.keep_scale);
+        if (agreed(flags & Step::kLast)) sender_.send_key_side(n, grad_k, arguments_.scale * arguments_.keep_scale);
         send_grad_q<1>(n, step, flags);
       }
       release_item(n);

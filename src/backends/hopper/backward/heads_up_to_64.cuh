@@ -41,7 +41,7 @@ __device__ __forceinline__ void compute_heads_up_to_64(Shared& shared, const Bac
       const bool ended = agreed(previous_flags & Step::kLast);
       const bool has_turn = add && !Shared::query_panels(group, step - 1).empty();
       if (ended) {
-        sender.send_both_sides(grad_v, grad_k);
+        sender.send_both_sides(n, grad_v, grad_k);
       } else {
         Fragment<Shared::kQueries> weights;
         Fragment<Shared::kQueries> grad_weights;

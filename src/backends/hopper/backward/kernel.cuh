@@ -38,7 +38,7 @@ struct Backward {
     }
     __syncthreads();
     cudaTriggerProgrammaticLaunchCompletion();
-    if constexpr (kKeyDim <= kWidestSelfPrepared) {
+    if constexpr (kKeyDim <= kWidestSelfPrepared && !always_masked(kVariant)) {
       if (arguments.work.table == nullptr) [[unlikely]] {
         prepare_own_item<T>(arguments);
       }
@@ -47,10 +47,8 @@ struct Backward {
     if (warp < 4) {
       shrink_registers<kSupportRegisters>();
       if (warp == 0) {
-        constexpr TileShape kShape{Shared::kQueries, Shared::kKeys};
-        schedule_listed(shared.items, arguments, kShape, [&, batches = 0U](const WorkItem& item) mutable {
-          shared.steps.template plan<Shared::kGeneral>(item, arguments, kShape, batches);
-        });
+        schedule_keys<kVariant, Shared::kQueries, Shared::kKeys, Shared::kSumsQueries>(shared.items, shared.steps,
+                                                                                       arguments);
       } else if (warp == 1) {
         load_backward(shared, arguments);
       } else {

@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
     const int blocks = ceil_div(item.sequence.queries.length, kBlockColumns);
 
     for (bool first = true, last = false; !last; first = false, ++steps) {
-      const Step step = shared.steps.next(position);
+      const Step step = shared.next_step(position, arguments);
       last = agreed(step.is(Step::kLast));
       const int first_query = step.tile * Shared::kQueries;
       Barrier& landed = shared.q_ring.acquire(steps);

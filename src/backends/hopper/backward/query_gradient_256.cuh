@@ -6,13 +6,13 @@
 #include "backends/hopper/key_notes.cuh"
 #include "backends/hopper/ptx/tma.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
-#include "backends/hopper/schedule/scheduler.cuh"
+#include "backends/hopper/schedule/masked_steps.cuh"
 
 namespace clearhead::detail::hopper {
 
 template <class T, int kDim, Variant kVariant>
 struct QueryGradient {
-  static_assert(kVariant != Variant::general, "this kernel knows no masks and no changes to the scores");
+  static_assert(kVariant != Variant::general, "this kernel knows no changes to the scores");
   static constexpr int kQueries = kQueryGradientTile.queries;
   static constexpr int kKeys = kQueryGradientTile.keys;
   static constexpr int kComputeWarps = kQueries / kWarpRows;
@@ -25,6 +25,7 @@ struct QueryGradient {
     SharedTile<kKeys, kDim> streamed[3];  // each step's values, then its keys
     KeyNotes<kKeys> notes[4];
     ItemQueue items;
+    KeyStepQueue<kVariant> steps;
     Ring<1> q_ring;
     Ring<1> grad_out_ring;
     Ring<3> streamed_ring;
@@ -40,6 +41,7 @@ struct QueryGradient {
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
       shared.items.init(kComputeWarps + 2);
+      if constexpr (takes_masks(kVariant)) shared.steps.init(1);
       shared.q_ring.init(1, kComputeWarps);
       shared.grad_out_ring.init(1, kComputeWarps);
       shared.streamed_ring.init(1 + kWarpArrivals, kComputeWarps);
@@ -50,7 +52,7 @@ struct QueryGradient {
 
     if (warp < 4) {
       shrink_registers<40>();
-      if (warp == 0) schedule(shared.items, arguments, {kQueries, kKeys});
+      if (warp == 0) schedule_queries<kVariant, kQueries, kKeys>(shared.items, shared.steps, arguments);
       if (warp == 1) load_queries();
       if (warp == 2) load_values_and_keys();
     } else {
@@ -86,7 +88,7 @@ struct QueryGradient {
       DropoutStream stream;
       if (drops<kVariant>(arguments)) stream = DropoutStream(arguments.params.dropout, item.index, item.head);
 
-      for_each_key_tile<false>(item, arguments.mask, kKeys, [&](const Step& step) {
+      for_each_key_step<kVariant>(item, arguments, kKeys, shared.steps, steps, [&](const Step& step) {
         const auto load = [&](const RowsMap& map, uint32_t entry) {
           Barrier& landed = shared.streamed_ring.acquire(entry);
           if (elected()) {
@@ -101,7 +103,6 @@ struct QueryGradient {
             drops<kVariant>(arguments), stream);
         load(arguments.v, 2 * steps);
         load(arguments.k, 2 * steps + 1);
-        ++steps;
       });
       shared.items.release(n);
     }
@@ -150,6 +151,8 @@ struct QueryGradient {
         PackedFragment<kKeys> grad_scores;
         shared.streamed_ring.wait(2 * step);
         const uint32_t flags = notes.step.flags;
+        VisibleBits<kKeys> visible;
+        if (takes_masks(kVariant)) visible.template read<kQueries / kGroupRows>(arguments.mask, step);
         multiply<T>(grad_weights, rows_of(shared.grad_out, group * kGroupRows), rows_of(shared.streamed_at(2 * step)));
         if (!add) shared.q_ring.wait(n);
         shared.streamed_ring.wait(2 * step + 1);
@@ -168,10 +171,11 @@ struct QueryGradient {
             subtract_maxima(scores, block, rows.huge_rows);
             factor = kLog2E;
           }
-          block.hide(scores, false);
+          block.hide(scores);
         } else {
           hide_edges<false>(scores, Edges::of(flags), {kQueries, kKeys}, group * kGroupRows);
         }
+        if (takes_masks(kVariant) && agreed(flags & Step::kMasked)) visible.hide(scores);
         differentiate(grad_scores, scores, factor, grad_weights, rows, notes);
         multiply<T>(grad_q, grad_scores, columns_of(shared.streamed_at(2 * step + 1)), add);
         await_products<0>(grad_q, grad_scores);

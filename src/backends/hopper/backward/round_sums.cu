@@ -22,33 +22,17 @@ struct Gradient {
 
 struct Job {
   Params params;
-  Gradient gradients[3];  // of q, and of k and v where heads were split
+  Gradient gradients[3];  // of q, and of k and v where heads or tiles were split
   Tallies tallies;
   TileShape shape;
   const gpu::WorkTable* table;
   bool sums_zeroed;
+  MaskPlan mask;
 };
 
-/// A block takes 64 rows of one head of one gradient.
+/// Four threads add up `copies` consecutive heads of one row of the sums, from this head on.
 template <class T, int kWidth>
-__device__ void round_tile(const Job& job, int which, int index, int tile_number, int head) {
-  const Params& params = job.params;
-  const Gradient& gradient = job.gradients[which];
-  const Sequence sequence = sequence_of(params, index);
-  const Extent extent = which == 0 ? sequence.queries : sequence.keys;
-  const int tile = tile_number - gradient.tiles.first_of(index, extent.start);
-  const int row_in_tile = threadIdx.x / 4;
-
-  cudaGridDependencySynchronize();
-  if ((params.ragged() && job.table->lengths_valid == 0) || tile * kGroupRows + row_in_tile >= extent.length) return;
-  int copies = gradient.copies;
-  if (which == 0) {
-    if (stored_directly(params, contributors(params.band, sequence, job.shape, tile))) return;
-    if (!job.sums_zeroed && job.tallies.at(tile_number, head, 0) == 0) copies = 0;  // these queries see nothing
-  }
-
-  const int row = extent.start + tile * kGroupRows + row_in_tile;
-  T* target = gradient.target.at<T>(index, head, row);
+__device__ void round_row(const Gradient& gradient, int sequence, int head, int row, int copies, T* target) {
   constexpr int kOctets = kWidth / 8;
   // Four groups of eight columns at a time, to have enough loads in flight.
   for (int first = threadIdx.x % 4; 8 * first < gradient.dim; first += 16) {
@@ -58,9 +42,9 @@ __device__ void round_tile(const Job& job, int which, int index, int tile_number
       for (int part = 0; part < 4; ++part) {
         const int octet = first + 4 * part;
         if (8 * octet >= gradient.dim) continue;
-        const auto* source = reinterpret_cast<const float4*>(
-            gradient.sums.at(index, head * gradient.copies + copy, octet / kOctets, row) +
-            8 * PanelSums::octet_at(row_in_tile, octet % kOctets));
+        const auto* source =
+            reinterpret_cast<const float4*>(gradient.sums.at(sequence, head + copy, octet / kOctets, row) +
+                                            8 * PanelSums::octet_at(threadIdx.x / 4, octet % kOctets));
         const float4 low = source[0];
         const float4 high = source[1];
         const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -79,52 +63,101 @@ __device__ void round_tile(const Job& job, int which, int index, int tile_number
   }
 }
 
+/// A block takes 64 rows of one head of one gradient.
+template <class T, int kWidth, bool kMasked>
+__device__ void round_tile(const Job& job, int which, int index, int tile_number, int head) {
+  const Params& params = job.params;
+  const Gradient& gradient = job.gradients[which];
+  const Sequence sequence = sequence_of(params, index);
+  const Extent extent = which == 0 ? sequence.queries : sequence.keys;
+  const int tile = tile_number - gradient.tiles.first_of(index, extent.start);
+  const int row_in_tile = threadIdx.x / 4;
+
+  cudaGridDependencySynchronize();
+  if ((params.ragged() && job.table->lengths_valid == 0) || tile * kGroupRows + row_in_tile >= extent.length) return;
+  int copies = gradient.copies;
+  if (kMasked) {
+    if (!job.mask.sum_of(index, sequence, tile, head).zeroed) return;
+  } else if (which == 0) {
+    if (stored_directly(contributors(params.band, sequence, job.shape, tile))) return;
+    if (!job.sums_zeroed && job.tallies.at(tile_number, head, 0) == 0) copies = 0;  // these queries see nothing
+  }
+  const int row = extent.start + tile * kGroupRows + row_in_tile;
+  round_row<T, kWidth>(gradient, index, head * gradient.copies, row, copies, gradient.target.at<T>(index, head, row));
+}
+
+/// A block takes 64 rows of one gradient of a tile that was split under a mask.
 template <class T, int kWidth>
+__device__ void round_split_tile(const Job& job, const Gradient& gradient, uint32_t block) {
+  const int slot = block / gradient.numbers;
+  cudaGridDependencySynchronize();
+  if (slot >= job.mask.work.counter->slots) return;
+  const gpu::SplitTile split = job.mask.work.splits[slot];
+  const Extent keys = extent_of(job.params.keys, split.sequence);
+  const int row_in_tile = block % gradient.numbers * kGroupRows + threadIdx.x / 4;
+  const int row = split.tile * job.shape.keys + row_in_tile;
+  if (split.slots == 0 || row >= keys.length) return;
+  round_row<T, kWidth>(gradient, 0, slot, row_in_tile, split.slots,
+                       gradient.target.at<T>(split.sequence, split.head, keys.start + row));
+}
+
+template <class T, int kWidth, bool kMasked>
 __global__ void __launch_bounds__(kThreads, 4) round_sums_kernel(const __grid_constant__ Job job) {
   uint32_t block = gridDim.x - 1 - blockIdx.x;  // the last sums written are still in the cache
   int which = 0;
   for (; block >= job.gradients[which].blocks(); ++which) block -= job.gradients[which].blocks();
   const Gradient& gradient = job.gradients[which];
+  if (kMasked && which != 0) return round_split_tile<T, kWidth>(job, gradient, block);
   const Side& side = which == 0 ? job.params.queries : job.params.keys;
 #pragma unroll 1
   for (int number = block / side.heads; number < gradient.tiles.count; number += gradient.numbers) {
-    const int index = gradient.tiles.sequence_with(
-        number, job.params, side, [](int count, auto holds) { return last_index_where(count, holds); });
+    const int index = gradient.tiles.sequence_with(number, job.params, side);
     if (gradient.tiles.is_past_rows(index, job.params, side)) break;
-    round_tile<T, kWidth>(job, which, index, number, block % side.heads);
+    round_tile<T, kWidth, kMasked>(job, which, index, number, block % side.heads);
   }
   // Even with nothing to do, since the next kernel waits for this one alone.
   if (blockIdx.x == 0) cudaGridDependencySynchronize();
+}
+
+template <int kWidth, bool kMasked>
+const void* kernel_for(DType dtype) {
+  return reinterpret_cast<const void*>(dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16, kWidth, kMasked>
+                                                                : round_sums_kernel<__half, kWidth, kMasked>);
+}
+
+template <int kWidth>
+const void* kernel_for(const Params& params) {
+  return params.masked() ? kernel_for<kWidth, true>(params.dtype) : kernel_for<kWidth, false>(params.dtype);
 }
 
 }  // namespace
 
 void round_sums(const BackwardArguments& arguments, const BackwardTensors& tensors, const Launch& launch) {
   const Params& params = arguments.params;
+  const TileShape shape = backward_tile(head_class_of(params));
   const float score_factor = arguments.scale * arguments.keep_scale;
-  const int splits = arguments.head_splits;
-  const auto key_tiles = splits > 1 ? TileNumbers<kGroupRows>::of(params, params.keys) : TileNumbers<kGroupRows>{};
-  const auto query_tiles = arguments.summing == Summing::zeroed || arguments.summing == Summing::started
-                               ? arguments.tallies.tiles
-                               : TileNumbers<kGroupRows>{};
+  const auto key_side = [&](const PanelSums& sums, const Rows& target, int dim, float factor) {
+    if (params.masked()) return Gradient{sums, target, {}, sums.heads, dim, 1, factor, shape.keys / kGroupRows};
+    const int splits = arguments.head_splits;
+    const auto tiles = splits > 1 ? TileNumbers<kGroupRows>::of(params, params.keys) : TileNumbers<kGroupRows>{};
+    return Gradient{sums, target, tiles, params.keys.heads, dim, splits, factor};
+  };
+  const bool rounds_queries = arguments.summing == Summing::zeroed || arguments.summing == Summing::started ||
+                              (params.masked() && arguments.summing == Summing::finished && !params.deterministic);
+  const auto query_tiles = rounds_queries ? arguments.tallies.tiles : TileNumbers<kGroupRows>{};
   Job job{params,
           {{arguments.grad_q_sums, tensors.grad_q, query_tiles, params.queries.heads, params.key_dim, 1, score_factor},
-           {arguments.grad_k_sums, tensors.grad_k, key_tiles, params.keys.heads, params.key_dim, splits, score_factor},
-           {arguments.grad_v_sums, tensors.grad_v, key_tiles, params.keys.heads, params.value_dim, splits,
-            arguments.keep_scale}},
+           key_side(arguments.grad_k_sums, tensors.grad_k, params.key_dim, score_factor),
+           key_side(arguments.grad_v_sums, tensors.grad_v, params.value_dim, arguments.keep_scale)},
           arguments.tallies,
-          backward_tile(head_class_of(params)),
+          shape,
           arguments.work.table,
-          arguments.summing == Summing::zeroed};
+          arguments.summing == Summing::zeroed,
+          arguments.mask};
   const int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
-  const auto for_width = [&]<int kWidth>() {
-    return params.dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16, kWidth>
-                                           : round_sums_kernel<__half, kWidth>;
-  };
-  const auto kernel =
-      arguments.grad_q_sums.width == kPanelColumns ? for_width.operator()<kPanelColumns>() : for_width.operator()<32>();
-  gpu::launch_kernel(reinterpret_cast<const void*>(kernel), {blocks, kThreads, 0, /*early=*/true, /*streams=*/true},
-                     job, launch, "rounding the hopper backward's sums");
+  gpu::launch_kernel(
+      arguments.grad_q_sums.width == kPanelColumns ? kernel_for<kPanelColumns>(params) : kernel_for<32>(params),
+      {blocks, kThreads, 0, /*early=*/true, /*streams=*/true}, job, launch, "rounding the hopper backward's sums");
 }
 
 }  // namespace clearhead::detail::hopper

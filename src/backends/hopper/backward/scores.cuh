@@ -25,6 +25,7 @@ struct BackwardScores {
     uint32_t huge_rows;  // of one block of queries, by lane
     float slope;
     int tile;
+    VisibleBits<Shared::kQueries> visible;
     Four<float> offsets[kBlocks];
   };
 
@@ -33,6 +34,9 @@ struct BackwardScores {
     early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % 4].huge_rows;
     early.tile = shared.notes_of(step).step.tile;
     if (Shared::kGeneral) early.slope = shared.notes_of(step).blocks[0].alibi_slope;
+    if (has_mask<Shared::kVariant>(arguments)) {
+      early.visible.template read<Shared::kKeys / kGroupRows>(arguments.mask, step);
+    }
   }
 
   __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {
@@ -145,9 +149,10 @@ struct BackwardScores {
         subtract_maxima(weights, notes, item, arguments.score_unit);
         factor = kLog2E;
       }
-      if (Shared::kGeneral || agreed(early.flags & Step::kCut)) {
-        block(notes.step.tile).hide(weights, Shared::kGeneral && (early.flags & Step::kMasked) != 0);
-      } else {
+      if (takes_masks(Shared::kVariant) && agreed(early.flags & Step::kMasked)) early.visible.hide(weights);
+      if (agreed(early.flags & Step::kCut)) {
+        block(notes.step.tile).hide(weights);
+      } else if (!Shared::kGeneral) {
         hide_edges<true>(weights, Edges::of(early.flags), {Shared::kQueries, Shared::kKeys}, first_key);
       }
     }

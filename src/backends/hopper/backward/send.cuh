@@ -38,10 +38,10 @@ class Sender {
     }
   }
 
-  /// grad_k or grad_v. Sums are scaled when they are rounded, by a later kernel.
+  /// Item n's grad_k or grad_v. Sums are scaled when they are rounded, by a later kernel.
   template <int kColumns>
-  __device__ __forceinline__ void send_key_side(const Fragment<kColumns>& gradient, float factor) {
-    if (arguments_.head_splits > 1) {
+  __device__ __forceinline__ void send_key_side(uint32_t n, const Fragment<kColumns>& gradient, float factor) {
+    if (Shared::is_split(shared_.items[n], arguments_)) {
 #pragma unroll
       for (int first = 0; first < kColumns; first += kWidth) {
         reserve();
@@ -61,9 +61,10 @@ class Sender {
   }
 
   /// Small heads' rounded gradients share a parcel.
-  __device__ __forceinline__ void send_both_sides(const Fragment<kWidth>& grad_v, const Fragment<kWidth>& grad_k) {
+  __device__ __forceinline__ void send_both_sides(uint32_t n, const Fragment<kWidth>& grad_v,
+                                                  const Fragment<kWidth>& grad_k) {
     reserve();
-    if (arguments_.head_splits > 1) {
+    if (Shared::is_split(shared_.items[n], arguments_)) {
       send_panel(grad_v, 0);
       reserve();
       send_panel(grad_k, 0);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backends/hopper/ptx/tile.cuh"
-#include "backends/hopper/schedule/scheduler.cuh"
-#include "backends/hopper/schedule/step_queue.cuh"
+#include "backends/hopper/schedule/masked_steps.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -55,7 +54,7 @@ struct BackwardShared {
   Optional<!kSplitsKeys, float4[kQueries / 8][128]> weights;  // from the grad_v warpgroup to the other
   StepNotes notes[kQueryStages];
   ItemQueue items;
-  StepQueue steps;
+  std::conditional_t<takes_masks(kVariant), StepQueue<kMaskedQueueSlots, 4>, StepQueue<4, 8>> steps;
   Ring<kKeyStages> first_ring;
   Ring<1> second_ring;
   Ring<kQueryStages> q_ring;
@@ -100,6 +99,15 @@ struct BackwardShared {
   __device__ __forceinline__ auto& notes_of(uint32_t step) { return notes[q_ring.slot(step)]; }
   __device__ __forceinline__ auto& grad_out_of(uint32_t step) { return grad_out[grad_out_ring.slot(step)]; }
   __device__ __forceinline__ auto& grad_scores_of(uint32_t step) { return grad_scores[step % 2]; }
+
+  __device__ __forceinline__ Step next_step(uint32_t& position, const BackwardArguments& arguments) {
+    return steps.next(position, has_mask<kVariant>(arguments));
+  }
+
+  /// Whether an item gives only a part of its keys' and values' gradients.
+  __device__ __forceinline__ static bool is_split(const WorkItem& item, const BackwardArguments& arguments) {
+    return has_mask<kVariant>(arguments) ? agreed(item.slot >= 0) : arguments.head_splits > 1;
+  }
 
   /// The panels of a step's query gradient that a warpgroup computes. With only one, the two take turns.
   __device__ __forceinline__ static Range query_panels(int group, uint32_t step) {

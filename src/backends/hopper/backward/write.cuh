@@ -25,13 +25,13 @@ class Writer {
       const QuerySide side = query_side(item);
       if constexpr (kCompact) {
         for (bool last = false; !last;) {
-          const Step step = shared_.steps.next(position);
+          const Step step = shared_.next_step(position, arguments_);
           last = agreed(step.is(Step::kLast));
           write_step(item, side, step, last, panels_of(steps++));
         }
       } else {
-        Step step = shared_.steps.next(position);
-        for (; !agreed(step.is(Step::kLast)); step = shared_.steps.next(position)) {
+        Step step = shared_.next_step(position, arguments_);
+        for (; !agreed(step.is(Step::kLast)); step = shared_.next_step(position, arguments_)) {
           write_step(item, side, step, false, panels_of(steps++));
         }
         write_step(item, query_side(item), step, true, panels_of(steps++));
@@ -102,7 +102,7 @@ class Writer {
   __device__ __forceinline__ void write_step(const WorkItem& item, const QuerySide& side, const Step& step, bool last,
                                              Range panels) {
     constexpr bool kKeysLast = Shared::kKeyDim == 128;
-    const bool shares_parcel = kCompact && arguments_.head_splits == 1;
+    const bool shares_parcel = kCompact && !Shared::is_split(item, arguments_);
     const bool fetches_early =
         kCompact && (!last || shares_parcel) && !panels.empty() && agreed(step.is(Step::kFinishes));
     if (fetches_early) {
@@ -133,7 +133,7 @@ class Writer {
   __device__ __forceinline__ void write_key_side(const WorkItem& item, bool of_values) {
     const RowsMap& map = of_values ? arguments_.grad_v : arguments_.grad_k;
     const PanelSums& sums = of_values ? arguments_.grad_v_sums : arguments_.grad_k_sums;
-    const bool split = arguments_.head_splits > 1;
+    const bool split = Shared::is_split(item, arguments_);
     const int panels = (of_values ? Shared::kValueDim : Shared::kKeyDim) / kWidth;
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += split ? 1 : 2) {
@@ -143,8 +143,10 @@ class Writer {
         const int first = item.tile * Shared::kKeys + (Shared::kSplitsKeys ? group_of(served) * kGroupRows : 0);
         if (first >= keys.length) return;
         if (split) {
-          ptx::cp_async_bulk(ptx::space_global, ptx::space_shared,
-                             sums.at(item.index, item.head, panel, keys.start + first), parcel.panel,
+          float* target = has_mask<Shared::kVariant>(arguments_)
+                              ? sums.at(0, item.slot, panel, first % Shared::kKeys)
+                              : sums.at(item.index, item.head, panel, keys.start + first);
+          ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, target, parcel.panel,
                              lesser(keys.length - first, kGroupRows) * kSumRowBytes);
           return;
         }
@@ -181,7 +183,8 @@ class Writer {
 
   __device__ __forceinline__ void add_query_tile(const QuerySide& side, const Step& step, Range panels) {
     const bool ordered = arguments_.params.deterministic;
-    const bool zeroed = arguments_.summing == Summing::zeroed;
+    const bool zeroed = has_mask<Shared::kVariant>(arguments_) ? agreed(step.is(Step::kAddsToZeros))
+                                                               : arguments_.summing == Summing::zeroed;
     const bool first_part = step.rank == 0 && !zeroed;
     if (!zeroed && step.rank > 0) await_parts(side, step, panels, ordered ? step.rank : 1);
 
@@ -198,7 +201,7 @@ class Writer {
       });
     }
 
-    if ((first_part || ordered || arguments_.summing == Summing::finished) && elected()) {
+    if (!zeroed && (first_part || ordered || arguments_.summing == Summing::finished) && elected()) {
       await_stores_done();
       // Completion alone does not order the part before the count: without the release, sums come out wrong.
       asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&tally_of(side, step, panels)) : "memory");

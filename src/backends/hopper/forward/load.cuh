@@ -1,6 +1,7 @@
 // The forward's loading warps. Each walks the steps of every item, and fills one ring or two.
 #pragma once
 
+#include "backends/hopper/forward/probe.cuh"
 #include "backends/hopper/forward/shared_memory.cuh"
 #include "backends/hopper/ptx/tma.cuh"
 #include "backends/hopper/scores.cuh"
@@ -10,6 +11,12 @@ namespace clearhead::detail::hopper {
 /// All blocks start at once, so other tiles would only delay the first scores. Tall items are too long to gain.
 template <class Shared>
 inline constexpr bool kLoadsQueriesFirst = !Shared::kTall;
+
+template <class Shared, class Visit>
+__device__ __forceinline__ void for_each_step(Shared& shared, const ForwardArguments& arguments, const WorkItem& item,
+                                              uint32_t& steps, Visit visit) {
+  for_each_key_step<Shared::kVariant>(item, arguments, Shared::kKeys, shared.steps, steps, visit);
+}
 
 template <class Shared>
 __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const ForwardArguments& arguments) {
@@ -27,7 +34,7 @@ __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const Forw
     DropoutStream stream;
     if (drops<Shared::kVariant>(arguments)) stream = DropoutStream(arguments.params.dropout, item.index, item.head);
 
-    for_each_key_tile<Shared::kGeneral>(item, arguments.mask, kKeys, [&](const Step& step) {
+    for_each_step(shared, arguments, item, steps, [&](const Step& step) {
       const int first_key = step.tile * kKeys;
       if (step.is(Step::kLast)) shared.items.wanted.warp_arrives();
       shared.notes_of(steps).write(Shared::kPaired ? with_edges(step, arguments.params.band, item.sequence,
@@ -45,7 +52,6 @@ __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const Forw
         shared.q_ring.wait(0);
         shared.first_queries_landed.warp_arrives();
       }
-      ++steps;
     });
     shared.items.release(n);
   }
@@ -59,36 +65,42 @@ __device__ __forceinline__ void load_values(Shared& shared, const ForwardArgumen
     const WorkItem& item = shared.items[n];
     const int key_head = item.head / arguments.params.group();
     if (kLoadsQueriesFirst<Shared>) shared.first_queries_landed.wait(0);
-    for_each_key_tile<Shared::kGeneral>(item, arguments.mask, Shared::kKeys, [&](const Step& step) {
+    for_each_step(shared, arguments, item, steps, [&](const Step& step) {
       Barrier& landed = shared.v_ring.acquire(steps);
       if (elected()) {
         load_tile(shared.v_of(steps),
                   {arguments.v, item.index, item.sequence.keys, key_head, step.tile * Shared::kKeys}, landed);
       }
-      ++steps;
     });
     shared.items.release(n);
   }
 }
 
+/// The probe's answer arrives with the item's queries.
 template <class Shared>
-__device__ __forceinline__ void load_bias(Shared& shared, const ForwardArguments& arguments) {
-  if constexpr (Shared::kGeneral) {
-    uint32_t steps = 0;
-    for (uint32_t n = 0; shared.items.wait(n); ++n) {
-      const WorkItem& item = shared.items[n];
-      for_each_key_tile<true>(item, arguments.mask, Shared::kKeys, [&](const Step& step) {
-        for (int group = 0; group < Shared::kGroups; ++group) {
-          Barrier& landed = shared.bias_ring[group].acquire(steps);
-          if (elected()) {
-            load_bias_tile(shared.bias[group], arguments.bias, item.index, item.head,
-                           item.tile * Shared::kQueries + group * kGroupRows, step.tile * Shared::kKeys, landed);
+__device__ __forceinline__ void probe_values_and_load_bias(Shared& shared, const ForwardArguments& arguments,
+                                                           bool loads_bias) {
+  uint32_t steps = 0;
+  for (uint32_t n = 0; shared.items.wait_dozing(n); ++n) {
+    WorkItem& item = shared.items.items[shared.items.ring.slot(n)];
+    const bool offset = values_share_offset<typename Shared::T>(arguments.params, item, Shared::kKeys);
+    if (lane_index() == 0) item.sums_rounded = offset;
+    shared.q_ring.acquire(n).warp_arrives();
+
+    if constexpr (Shared::kGeneral) {
+      if (loads_bias) {
+        for_each_step(shared, arguments, item, steps, [&](const Step& step) {
+          for (int group = 0; group < Shared::kGroups; ++group) {
+            Barrier& landed = shared.bias_ring[group].acquire(steps);
+            if (elected()) {
+              load_bias_tile(shared.bias[group], arguments.bias, item.index, item.head,
+                             item.tile * Shared::kQueries + group * kGroupRows, step.tile * Shared::kKeys, landed);
+            }
           }
-        }
-        ++steps;
-      });
-      shared.items.release(n);
+        });
+      }
     }
+    shared.items.release(n);
   }
 }
 

@@ -37,6 +37,10 @@ class ForwardResults {
         normaliser_[h] = __shfl_sync(kWholeWarp, row.normaliser, h, 4) * arguments_.keep_scale;
       }
     }
+    if (softmax.sums_rounded()) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) normaliser_[h] *= softmax.exact_over_rounded(h, sums[h]);
+    }
     return row;
   }
 
@@ -71,7 +75,7 @@ class ForwardResults {
     store_remainders(remainders);  // last, or the output's fences would wait for these stores
   }
 
- private:
+ protected:
   static constexpr int kGroupsInRow = Shared::kValueDim / kRemainderGroup;
 
   /// Then each part shrinks to its remainders at once, wanted or not, since there are no registers for it to wait in.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/hopper/key_notes.cuh"
-#include "backends/hopper/schedule/scheduler.cuh"
+#include "backends/hopper/schedule/masked_steps.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -37,6 +37,7 @@ struct ForwardShared {
   Optional<kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
   KeyNotes<kKeys> notes[kNotes];
   ItemQueue items;
+  KeyStepQueue<kVariant> steps;
   Ring<kQueryStages> q_ring;
   Ring<kStages> k_ring;
   Ring<kStages> v_ring;
@@ -44,8 +45,9 @@ struct ForwardShared {
   Barrier first_queries_landed;
 
   __device__ __forceinline__ void init(bool loads_bias) {
-    items.init(kComputeWarps + (loads_bias ? 3 : 2));
-    q_ring.init(1, kComputeWarps);
+    items.init(kComputeWarps + 3);
+    if constexpr (takes_masks(kVariant)) steps.init(loads_bias ? 3 : 2);
+    q_ring.init(1 + kWarpArrivals, kComputeWarps);
     k_ring.init(1 + kWarpArrivals, kComputeWarps);
     v_ring.init(1, kComputeWarps);
     first_queries_landed.init(kWarpArrivals);

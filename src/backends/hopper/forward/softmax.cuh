@@ -17,11 +17,12 @@ __device__ __forceinline__ FinishedRow<float> with_sink(const FinishedRow<float>
 /// whether the reference was good enough, and if not the step is taken again.
 class RunningSoftmax {
  public:
-  __device__ __forceinline__ void reset() {
+  __device__ __forceinline__ void reset(bool sums_rounded) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       reference_[h] = -kInfinity<float>;
       sum_[h] = 0;
+      rounded_sum_[h] = sums_rounded ? 0 : NAN;
     }
     unsettled_ = true;
   }
@@ -50,6 +51,26 @@ class RunningSoftmax {
   __device__ __forceinline__ bool try_update(Fragment<kColumns>& scores, Change change, Keep keep) {
     unsettled_ = !add_exponentials(scores, false, change, keep);
     return !unsettled_;
+  }
+
+  /// Whether each step's weights also go to add_rounded; see probe.cuh.
+  __device__ __forceinline__ bool sums_rounded() const {
+    return agreed(rounded_sum_[0] >= 0);
+  }
+
+  template <class T, int kColumns>
+  __device__ __forceinline__ void add_rounded(const PackedFragment<kColumns>& weights) {
+#pragma unroll
+    for (int w = 0; w < weights.kSize; ++w) {
+      const float2 pair = unpack_pair<T>(weights.words[w]);
+      rounded_sum_[w % 2] += pair.x + pair.y;
+    }
+  }
+
+  /// What corrects a row's normaliser for the rounding of its weights.
+  __device__ __forceinline__ float exact_over_rounded(int h, float sum) const {
+    const float rounded = sum_over_row(rounded_sum_[h]);
+    return rounded > 0 ? sum / rounded : 1;
   }
 
   /// Each row's sum over all its columns.
@@ -111,6 +132,7 @@ class RunningSoftmax {
       base[h] = reference_[h] == -kInfinity<float> ? 0 : __fmul_rn(reference_[h], unit);
       shrink[h] = exp2f((previous - base[h]) * kLog2E);
       sum_[h] *= shrink[h];
+      rounded_sum_[h] *= shrink[h];
     }
     factor_ = unit * kLog2E;
     offset_[0] = reference_[0] * factor_;
@@ -125,9 +147,10 @@ class RunningSoftmax {
     }
   }
 
-  float reference_[2];  // in the fragments' units; see CommonArguments::score_unit
-  float sum_[2];        // over this thread's columns
-  float factor_;        // an exponential is exp2(value * factor_ - offset_)
+  float reference_[2];    // in the fragments' units; see CommonArguments::score_unit
+  float sum_[2];          // over this thread's columns
+  float rounded_sum_[2];  // NaN if it is not kept
+  float factor_;          // an exponential is exp2(value * factor_ - offset_)
   float offset_[2];
   bool unsettled_;  // the next step has to find the maxima
 };

@@ -23,7 +23,7 @@ class ForwardRows {
   __device__ __forceinline__ bool item_ended() const { return last_; }
 
   __device__ __forceinline__ void open_item(uint32_t n) {
-    softmax_.reset();
+    softmax_.reset(shared_.items[n].sums_rounded);
     if (kGeneral) slope_ = alibi_slope(arguments_.params, shared_.items[n].index, shared_.items[n].head, unit_);
     if (drops<Shared::kVariant>(arguments_)) draw_query_words(shared_.items[n]);
   }
@@ -31,6 +31,7 @@ class ForwardRows {
   __device__ __forceinline__ void await_keys(uint32_t step) {
     shared_.k_ring.wait(step);
     flags_ = shared_.notes_of(step).flags.values[Shared::kTall ? 0 : threadIdx.x % 4];  // one copy is faster if tall
+    if (has_mask<Shared::kVariant>(arguments_)) visible_.template read<Shared::kGroups>(arguments_.mask, step);
   }
 
   /// For paired blocks, after await_keys.
@@ -62,7 +63,7 @@ class ForwardRows {
 
     // Softcap, bias and ALiBi. A whole tile with only a softcap takes its tanh and its exponentials in one pass.
     if constexpr (kGeneral) {
-      if (agreed(arguments_.only_caps && flags_ == 0 && softmax_.settled())) {
+      if (agreed(arguments_.only_caps && flags_ == 0 && softmax_.settled()) && !softmax_.sums_rounded()) {
         const auto cap = [&](float product) { return capped(arguments_, product); };
         if (softmax_.try_update(scores, cap, keep)) return false;
       } else if (arguments_.only_alibi) {
@@ -78,16 +79,25 @@ class ForwardRows {
     if (agreed(flags_ != 0)) {
       last_ = agreed(flags_ & Step::kLast);
       if (last_) shared_.q_ring.release(n);
-      if (agreed(flags_ & (Step::kCut | Step::kMasked))) {
-        score_block(n, step).hide(scores, kGeneral && (flags_ & Step::kMasked) != 0);
+      if (takes_masks(Shared::kVariant) && agreed(flags_ & Step::kMasked)) visible_.hide(scores);
+      if (agreed(flags_ & Step::kCut)) {
+        score_block(n, step).hide(scores);
       } else if (Shared::kPaired) {
         hide_edges<false>(scores, Edges::of(flags_), {Shared::kQueries, kKeys}, group_ * kGroupRows);
       }
     }
 
-    return drops<Shared::kVariant>(arguments_)
-               ? softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep)
-               : softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
+    // The sum of the rounded weights is that before dropout too.
+    const bool dropout = drops<Shared::kVariant>(arguments_);
+    if (dropout && !softmax_.sums_rounded()) {
+      return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
+    }
+    const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
+    if (dropout || softmax_.sums_rounded()) {
+      softmax_.template add_rounded<T>(weights);
+      if (dropout) drop(weights, shared_.notes_of(step));
+    }
+    return moved;
   }
 
   __device__ __forceinline__ void shrink(Fragment<Shared::kValueDim>& output) const {
@@ -118,6 +128,17 @@ class ForwardRows {
     }
   }
 
+  __device__ __forceinline__ void drop(PackedFragment<kKeys>& weights, const KeyNotes<kKeys>& notes) const {
+#pragma unroll
+    for (int w = 0; w < weights.kSize; ++w) {
+      const Four<uint32_t> key_words = notes.dropout_words[w / 4].fours[threadIdx.x % 4];
+      const auto keeps = [&](int i) {
+        return arguments_.dropout.keeps(query_words_[half(i)], for_element(key_words, i));
+      };
+      weights.words[w] &= (keeps(2 * w) ? 0xFFFFU : 0U) | (keeps(2 * w + 1) ? 0xFFFF0000U : 0U);
+    }
+  }
+
   Shared& shared_;
   const ForwardArguments& arguments_;
   const int group_;
@@ -127,6 +148,7 @@ class ForwardRows {
   float slope_;
   float shrink_[2];
   uint32_t flags_;  // of the newest step
+  VisibleBits<kKeys> visible_;
   bool last_;
 };
 

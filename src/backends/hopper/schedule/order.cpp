@@ -42,17 +42,16 @@ void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& wo
 Summing summing_for(const Params& params) {
   const HeadClass heads = head_class_of(params);
   if (has_query_pass(heads, variant_of(params))) return Summing::none;
+  if (params.masked()) return Summing::finished;  // but see MaskedSum
   const ReachLimits limits = reach_limits(params, heads);
   const int reach = typical_reach(params);
   const bool one_key_tile = params.keys.rows <= backward_tile(heads).keys;
-  // A mask hides which key tile is the last.
-  if (params.mask.data == nullptr && (one_key_tile || params.deterministic || reach <= limits.finished_up_to)) {
-    return Summing::finished;
-  }
-  return !params.deterministic && reach >= limits.zeroed_from ? Summing::zeroed : Summing::started;
+  if (one_key_tile || params.deterministic || reach <= limits.finished_up_to) return Summing::finished;
+  return reach >= limits.zeroed_from ? Summing::zeroed : Summing::started;
 }
 
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine) {
+  if (params.masked()) return 1;  // its tiles are split one by one
   const int64_t items = key_tiles(params, shape.keys) * params.keys.heads;
   for (int splits = 1; splits < params.group(); ++splits) {
     if (params.group() % splits == 0 && items * splits >= enough_items(machine)) return splits;
@@ -68,7 +67,7 @@ gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks
                      .heads = params.queries.heads,
                      .section_items = items,
                      .last_section_items = (typical_reach(params) >= 2048 ? 3 : 2) * items};
-  if (params.ragged() || work.most_items(params) > blocks) place_tables(work, params, workspace);
+  if (params.ragged() || (!params.masked() && work.most_items(params) > blocks)) place_tables(work, params, workspace);
   return work;
 }
 
@@ -90,9 +89,32 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
           .bands = steps <= 32 ? 1 : 4};
 }
 
+MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, int blocks,
+                         WorkspaceCursor& workspace) {
+  using gpu::LineDetail;
+  if (!params.masked()) return {};
+  const bool sums = over_keys && summing_for(params) != Summing::none;
+  const bool in_order = sums && params.deterministic;
+  const LineDetail of_queries = !over_keys || in_order ? LineDetail::bits
+                                : sums                 ? LineDetail::summaries
+                                                       : LineDetail::none;
+  MaskPlan plan;
+  plan.tiles =
+      gpu::place_mask_tiles(params, shape, of_queries, over_keys ? LineDetail::bits : LineDetail::none, workspace);
+  plan.work = gpu::place_masked_work(
+      params, plan.tiles,
+      {.over_keys = over_keys, .unit_heads = params.group(), .blocks = blocks, .in_order = in_order},
+      /*splits=*/over_keys, workspace);
+  const int squares = shape.queries * shape.keys / (kGroupRows * kGroupRows);
+  plan.bits = workspace.take<uint32_t>(int64_t{blocks} * MaskPlan::kSteps * squares * MaskPlan::kSquareWords);
+  // Those limits are for a problem's typical row, whose longest rows have twice as many parts.
+  plan.most_finished_parts = 2 * reach_limits(params, head_class_of(params)).finished_up_to / shape.keys;
+  return plan;
+}
+
 Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine) {
   // Lengths and masks may leave the backward too little work to cover the rest, and so may starts that say nothing.
-  if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr || params.mask.data != nullptr) {
+  if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr || params.masked()) {
     return {};
   }
   const int reach = lesser(typical_reach(params), has_slot_for_every_token(params) ? 256 : kMaxRows);
@@ -107,7 +129,7 @@ Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machi
 
 bool items_stand_alone(const Params& params, const gpu::WorkList& work, int head_splits, const Machine& machine) {
   constexpr int kMostQueries = 384;  // two rounds of the block's warps
-  if (params.ragged() || params.placements != nullptr || params.mask.data != nullptr || params.row_count() == 0 ||
+  if (params.ragged() || params.placements != nullptr || params.masked() || params.row_count() == 0 ||
       head_class_of(params).key_dim > kWidestSelfPrepared || params.keys.rows > work.tile_rows ||
       params.queries.rows > kMostQueries / (params.group() / head_splits) ||
       work.most_items(params) > machine.multiprocessors) {

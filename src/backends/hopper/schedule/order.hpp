@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/work_list.hpp"
+#include "backends/hopper/schedule/mask_plan.hpp"
 #include "backends/hopper/shapes.hpp"
 #include "backends/launch.hpp"
 
@@ -24,6 +25,9 @@ int head_splits_for(const Params& params, TileShape shape, const Machine& machin
 gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks, WorkspaceCursor& workspace);
 
 gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, Summing summing, const Machine& machine);
+
+/// Takes no room without a mask. With one, the plan orders the work, and a work list only checks the lengths.
+MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, int blocks, WorkspaceCursor& workspace);
 
 /// Whether each item has few queries, is the only one that sees them, and can have a block of its own. That block then
 /// writes the QueryBlocks itself and needs no table, which saves launching a kernel.

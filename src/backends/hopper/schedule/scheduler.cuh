@@ -28,15 +28,21 @@ struct ItemQueue {
     return agreed((*this)[n].index >= 0);
   }
 
+  /// For a warp with nothing else to do. Only the first item is urgent.
+  __device__ __forceinline__ bool wait_dozing(uint32_t n) {
+    if (n > 0) ring.filled[ring.slot(n)].doze(n / kSlots);
+    return wait(n);
+  }
+
   __device__ __forceinline__ void release(uint32_t n) { ring.release(n); }
 };
 
 /// Items are claimed as late as the loads allow, so that they start in the list's order. `claim` fills in the item
 /// from a whole warp, and says whether there was one.
-template <class Claim, class Follow>
+template <bool kWhenWanted = true, class Claim, class Follow>
 __device__ __forceinline__ void hand_out(ItemQueue& queue, Claim claim, Follow follow_up) {
   for (uint32_t n = 0;; ++n) {
-    if (n > 0) queue.wanted.doze(n - 1);
+    if (kWhenWanted && n > 0) queue.wanted.doze(n - 1);
     Barrier& filled = queue.ring.acquire(n);
     WorkItem& item = queue.items[queue.ring.slot(n)];
     const bool found = claim(item);

@@ -7,8 +7,8 @@
 
 namespace clearhead::detail::hopper {
 
-using gpu::MaskSummary;
-using gpu::TileState;
+using gpu::rows_of_tile;
+using gpu::tiles_inside;
 
 struct WorkItem {
   Sequence sequence;
@@ -17,15 +17,12 @@ struct WorkItem {
   int tile;
   Range streamed;  // the other side's tiles that positions leave visible
   Range whole;     // those of them in which positions hide nothing
+  Range steps;     // under a mask; see gpu::MaskedItem
+  union {
+    int slot;           // in the backward under a mask; likewise
+    bool sums_rounded;  // in the forward; see probe.cuh
+  };
 };
-
-CLEARHEAD_HOST_DEVICE Range rows_of_tile(int tile, int size) {
-  return {tile * size, (tile + 1) * size};
-}
-
-CLEARHEAD_HOST_DEVICE Range tiles_inside(Range rows, int size) {
-  return rows.empty() ? Range{} : Range{ceil_div(rows.begin, size), rows.end / size};
-}
 
 /// Fills in `streamed` and `whole`.
 CLEARHEAD_HOST_DEVICE void find_steps(WorkItem& item, const Band& band, TileShape shape, bool over_keys) {
@@ -68,14 +65,14 @@ CLEARHEAD_HOST_DEVICE gpu::ListedSequence listed_sequence(const gpu::WorkList& l
   return {sequence_of(dense, position), position};
 }
 
-/// The key tiles whose items add to a query tile's gradient, before the boolean mask.
+/// The key tiles whose items add to a query tile's gradient, without a mask.
 CLEARHEAD_HOST_DEVICE Range contributors(const Band& band, const Sequence& sequence, TileShape shape, int query_tile) {
   return Visibility(band, sequence).keys_of_any(rows_of_tile(query_tile, shape.queries)).tiles(shape.keys);
 }
 
 /// A query tile with a single contributor needs no sum: that item stores its gradient itself.
-CLEARHEAD_HOST_DEVICE bool stored_directly(const Params& params, Range key_tiles) {
-  return key_tiles.size() == 1 && params.mask.data == nullptr;
+CLEARHEAD_HOST_DEVICE bool stored_directly(Range key_tiles) {
+  return key_tiles.size() == 1;
 }
 
 struct alignas(16) Step {
@@ -85,6 +82,7 @@ struct alignas(16) Step {
     kMasked = 4,          // the mask does
     kStoredDirectly = 8,  // see stored_directly
     kFinishes = 16,       // its item is the last of several to add to this query tile, and rounds the sum
+    kAddsToZeros = 32,    // see MaskedSum
   };
 
   int tile;
@@ -141,8 +139,8 @@ CLEARHEAD_HOST_DEVICE Step with_edges(Step step, const Band& band, const Sequenc
   return step;
 }
 
-CLEARHEAD_HOST_DEVICE uint32_t hiding_flags(const WorkItem& item, int tile, TileState state) {
-  return (item.whole.contains(tile) ? 0U : Step::kCut) | (state == TileState::partial ? Step::kMasked : 0U);
+CLEARHEAD_HOST_DEVICE uint32_t hiding_flags(const WorkItem& item, int tile) {
+  return item.whole.contains(tile) ? 0U : Step::kCut;
 }
 
 /// An item with nothing to see gets one step just past the streamed side's end, which yields its zeros.
@@ -150,37 +148,15 @@ CLEARHEAD_HOST_DEVICE Step empty_step(int streamed_length, int tile_rows, int he
   return {ceil_div(streamed_length, tile_rows), head, 0, Step::kLast | Step::kCut | Step::kStoredDirectly};
 }
 
-/// The forward's steps: key tiles from last to first, without those that the mask hides.
-template <bool kMasked, class Visit>
-CLEARHEAD_HOST_DEVICE void for_each_key_tile(const WorkItem& item, const MaskSummary& mask, int tile_keys,
-                                             Visit visit) {
-  int tile = item.streamed.end;
-  TileState state = TileState::visible;
-  const auto advance = [&] {
-    do {
-      if (--tile < item.streamed.begin) return false;
-      if constexpr (kMasked) state = mask.at(item.index, item.head, item.tile, tile);
-    } while (state == TileState::hidden);
-    return true;
-  };
-
-  bool more = advance();
-  do {
-    Step step{tile, item.head, 0, hiding_flags(item, tile, state)};
-    if (more) {
-      more = advance();
-      if (!more) step.flags |= Step::kLast;
-    } else {
-      step = empty_step(item.sequence.keys.length, tile_keys, item.head);
-    }
-    visit(step);
-  } while (more);
+/// Without a mask, the forward's steps are the key tiles from streamed.end - 1 down.
+CLEARHEAD_HOST_DEVICE Step key_step(const WorkItem& item, int tile, int tile_keys) {
+  if (tile < item.streamed.begin) return empty_step(item.sequence.keys.length, tile_keys, item.head);
+  return {tile, item.head, 0, hiding_flags(item, tile) | (tile == item.streamed.begin ? Step::kLast : 0U)};
 }
 
-/// The backward's steps, before the mask: query tiles from last to first, for each of the item's query heads.
+/// The backward's steps without a mask: query tiles from last to first, for each of the item's query heads.
 struct QuerySteps {
   const WorkItem& item;
-  const MaskSummary& mask;
   const Band& band;
   int heads;  // for each item
   bool finishes_sums;
@@ -196,23 +172,14 @@ struct QuerySteps {
   CLEARHEAD_HOST_DEVICE int head(int number) const {
     return item.head * heads + (head_by_head() ? number / item.streamed.size() : number % heads);
   }
-  CLEARHEAD_HOST_DEVICE TileState state(int number) const {
-    return mask.at(item.index, head(number), tile(number), item.tile);
-  }
 
-  /// Under a mask and without determinism, all that matters of the rank is whether it is 0.
-  CLEARHEAD_HOST_DEVICE Step at(int number, const Params& params, TileShape shape) const {
-    Step step{tile(number), head(number), 0, hiding_flags(item, tile(number), state(number))};
+  CLEARHEAD_HOST_DEVICE Step at(int number, TileShape shape) const {
+    Step step{tile(number), head(number), 0, hiding_flags(item, tile(number))};
     const Range key_tiles = contributors(band, item.sequence, shape, step.tile);
-    if (stored_directly(params, key_tiles)) step.flags |= Step::kStoredDirectly;
-    if (mask.states == nullptr) {
-      step.rank = item.tile - key_tiles.begin;
-      if (finishes_sums && step.rank > 0 && item.tile == key_tiles.end - 1) step.flags |= Step::kFinishes;
-    } else {
-      for (int lower = item.tile - 1; lower >= key_tiles.begin && (step.rank == 0 || params.deterministic); --lower) {
-        step.rank += mask.at(item.index, step.head, step.tile, lower) != TileState::hidden ? 1 : 0;
-      }
-    }
+    if (stored_directly(key_tiles)) step.flags |= Step::kStoredDirectly;
+    step.rank = item.tile - key_tiles.begin;
+    if (finishes_sums && step.rank > 0 && item.tile == key_tiles.end - 1) step.flags |= Step::kFinishes;
+    if (number == count() - 1) step.flags |= Step::kLast;
     return step;
   }
 };

@@ -1,0 +1,65 @@
+// Which tiles a single query or key reaches under a mask. A kernel's tile is whole if all its members cover it.
+#pragma once
+
+#include "backends/gpu/mask_tiles.hpp"
+
+namespace clearhead::detail::gpu {
+
+/// Of one word's tiles, those that a member sees some of, and those that it sees all of.
+struct TileCover {
+  int first_tile;
+  int size;  // of a tile
+  uint32_t touched = 0;
+  uint32_t covered = 0;
+
+  CLEARHEAD_HOST_DEVICE Range window() const { return {first_tile * size, (first_tile + kTilesPerWord) * size}; }
+
+  CLEARHEAD_HOST_DEVICE uint32_t bits_of(Range tiles) const {
+    return static_cast<uint32_t>(bits_between(tiles.begin, tiles.end, first_tile));
+  }
+
+  CLEARHEAD_HOST_DEVICE void add(Range seen) {
+    touched |= bits_of(seen.tiles(size));
+    covered |= bits_of(tiles_inside(seen, size));
+  }
+
+  /// The kPatternSize indices from `first` on, a multiple of that inside the window.
+  CLEARHEAD_HOST_DEVICE void add(int first, uint64_t low, uint64_t high) {
+    const uint64_t field = bits_between(0, size, 0);
+    for (int offset = 0; offset < MaskLists::kPatternSize; offset += size) {
+      const uint64_t own = (offset < 64 ? low : high) >> offset % 64 & field;
+      const uint64_t other = size > 64 ? high : own;
+      const uint32_t bit = 1U << ((first + offset) / size - first_tile);
+      touched |= (own | other) != 0 ? bit : 0;
+      covered |= (own & other) == field ? bit : 0;
+    }
+  }
+};
+
+/// Ranges that meet inside a tile leave it cut, which costs a little time and changes no result.
+CLEARHEAD_HOST_DEVICE void cover_by_ranges(TileCover& cover, const MaskLists& lists, const MaskView& view, int key) {
+  for (int entry = 0; entry < lists.entries; ++entry) cover.add(view.range_of(key, entry));
+}
+
+CLEARHEAD_HOST_DEVICE void cover_by_blocks(TileCover& cover, const MaskView& view, int query) {
+  Range run;
+  view.for_each_block(query, cover.window(), [&](Range keys, int cut) {
+    if (view.is_pattern(cut)) {
+      const uint64_t* row = view.pattern_row(cut, query);
+      cover.add(keys.begin, row[0], row[1]);
+      return;
+    }
+    run = {keys.begin == run.end ? run.begin : keys.begin, keys.end};
+    cover.add(run);
+  });
+}
+
+/// `row` is the query's first word.
+CLEARHEAD_HOST_DEVICE void cover_by_booleans(TileCover& cover, const uint64_t* row, int key_stride, int keys) {
+  const Range window = cover.window();
+  for (int first = window.begin; first < lesser(window.end, keys); first += MaskLists::kPatternSize) {
+    cover.add(first, row[first / 64 * key_stride], row[(first / 64 + 1) * key_stride]);
+  }
+}
+
+}  // namespace clearhead::detail::gpu

@@ -1,0 +1,192 @@
+// Under a mask, one warp of each block claims items, walks their seen tiles, and queues a step for each.
+#pragma once
+
+#include "backends/hopper/schedule/scheduler.cuh"
+#include "backends/hopper/schedule/step_queue.cuh"
+#include "backends/hopper/schedule/visible_bits.cuh"
+
+namespace clearhead::detail::hopper {
+
+/// With kOverKeys an item is a tile of keys. complete(step, item) adds what a pass needs to know of a step.
+template <bool kOverKeys, int kQueries, int kKeys, class Queue, class Complete>
+class MaskedPlanner {
+ public:
+  __device__ __forceinline__ MaskedPlanner(Queue& queue, const CommonArguments& arguments, Complete complete)
+      : queue_(queue), arguments_(arguments), mask_(arguments.mask), complete_(complete) {}
+
+  /// The queue's length keeps this from claiming an item long before its turn.
+  __device__ __forceinline__ void run(ItemQueue& items) {
+    cudaGridDependencySynchronize();
+    hand_out</*kWhenWanted=*/false>(
+        items, [&](WorkItem& item) { return claim(item); }, [&](const WorkItem& item) { plan(item); });
+  }
+
+ private:
+  static constexpr int kSquares = kQueries * kKeys / (kGroupRows * kGroupRows);
+
+  __device__ __forceinline__ gpu::TileLine line_of(const WorkItem& item, int head) const {
+    const Extent& extent = kOverKeys ? item.sequence.keys : item.sequence.queries;
+    return mask_.tiles.lines(kOverKeys).at(item.index, extent, item.tile, head);
+  }
+
+  __device__ __forceinline__ bool claim(WorkItem& item) const {
+    const int count = mask_.work.counter->items;
+    const int number = next_number(*mask_.work.counter);
+    if (agreed(number >= count)) return false;
+    if (lane_index() == 0) {
+      const gpu::MaskedItem listed = mask_.work.items[number];
+      item.index = listed.sequence;
+      item.head = listed.head;
+      item.tile = listed.tile;
+      item.slot = listed.slot;
+      item.steps = listed.steps;
+      item.sequence = sequence_of(arguments_.params, item.index);
+      find_steps(item, arguments_.params.band, {kQueries, kKeys}, kOverKeys);
+      if (!kOverKeys) item.streamed = line_of(item, item.head).summary->span();
+    }
+    return true;
+  }
+
+  /// How many of an item's heads take each tile in a row.
+  __device__ __forceinline__ int run_of_heads() const {
+    return kOverKeys ? lesser(mask_.tiles.of_keys.sharing_heads, mask_.work.unit_heads) : 1;
+  }
+
+  __device__ __forceinline__ void plan(const WorkItem& item) {
+    if (agreed(item.steps.empty())) {
+      const Extent& across = kOverKeys ? item.sequence.queries : item.sequence.keys;
+      queue_.reserve(planned_);
+      queue_.push(planned_++, empty_step(across.length, kOverKeys ? kQueries : kKeys, 0), 0);
+      return;
+    }
+    // One loop over heads and words: with two, ptxas serialises the backward's products.
+    int head = item.head * (kOverKeys ? mask_.work.unit_heads : 1);
+    int word = last_word(item, head);
+#pragma unroll 1
+    for (int number = 0; agreed(number < item.steps.end);) {
+      if (agreed(word < 0)) {
+        head += run_of_heads();
+        word = last_word(item, head);
+        continue;
+      }
+      const gpu::TileBits bits = line_of(item, head).bits[word];
+      if (agreed(bits.seen != 0)) plan_word(item, head, word, bits, number);
+      --word;
+    }
+  }
+
+  __device__ __forceinline__ int last_word(const WorkItem& item, int head) const {
+    return ceil_div(line_of(item, head).summary->end, gpu::kTilesPerWord) - 1;
+  }
+
+  /// Each lane works out the step of one tile. `number` counts the steps of the item's whole line.
+  __device__ __forceinline__ void plan_word(const WorkItem& item, int head, int word, gpu::TileBits bits, int& number) {
+    Step own{word * gpu::kTilesPerWord + lane_index(), head, 0, 0};
+    if ((bits.seen >> lane_index() & 1U) != 0) {
+      own.flags = hiding_flags(item, own.tile) | ((bits.cut >> lane_index() & 1U) != 0 ? Step::kMasked : 0U);
+      complete_(own, item);
+    }
+#pragma unroll 1
+    for (uint32_t left = bits.seen; agreed(left != 0); left ^= 1U << (31 - __clz(left))) {
+      const int lane = 31 - __clz(left);
+      const bool cut = agreed(lane_index() == lane && own.is(Step::kMasked));
+#pragma unroll 1
+      for (int member = 0; member < run_of_heads(); ++member) {
+        if (agreed(number++ < item.steps.begin)) continue;
+        queue_.reserve(planned_);
+        if (cut && agreed(member > 0 && number > item.steps.begin + 1)) {
+          repeat_bits();
+        } else if (cut) {
+          const int tile = own.tile - lane_index() + lane;
+          write_visible_bits<kOverKeys, kQueries, kKeys>(bits_of_step<kSquares>(mask_, planned_), arguments_, item,
+                                                         own.head, (kOverKeys ? tile : item.tile) * kQueries,
+                                                         (kOverKeys ? item.tile : tile) * kKeys);
+        }
+        const bool last = agreed(number == item.steps.end);
+        queue_.push(planned_++, {own.tile, own.head + member, own.rank, own.flags | (last ? Step::kLast : 0U)}, lane);
+        if (last) return;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void repeat_bits() const {
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      const int at = square * 32 + lane_index();
+      reinterpret_cast<uint4*>(bits_of_step<kSquares>(mask_, planned_))[at] =
+          reinterpret_cast<const uint4*>(bits_of_step<kSquares>(mask_, planned_ - 1))[at];
+    }
+  }
+
+  Queue& queue_;
+  const CommonArguments& arguments_;
+  const MaskPlan& mask_;
+  Complete complete_;
+  uint32_t planned_ = 0;
+};
+
+/// The scheduling warp of a kernel whose items are tiles of queries, with a mask or without.
+template <Variant kVariant, int kQueries, int kKeys, class Queue>
+__device__ __forceinline__ void schedule_queries(ItemQueue& items, Queue& steps, const CommonArguments& arguments) {
+  if constexpr (takes_masks(kVariant)) {
+    const auto complete = [](Step& /*step*/, const WorkItem& /*item*/) {};
+    using Planner = MaskedPlanner<false, kQueries, kKeys, Queue, decltype(complete)>;
+    if (has_mask<kVariant>(arguments)) return Planner(steps, arguments, complete).run(items);
+  }
+  schedule(items, arguments, {kQueries, kKeys});
+}
+
+/// The same for tiles of keys. With kSums, their steps add to the query gradient.
+template <Variant kVariant, int kQueries, int kKeys, bool kSums, class Queue>
+__device__ __forceinline__ void schedule_keys(ItemQueue& items, Queue& steps, const BackwardArguments& arguments) {
+  constexpr TileShape kShape{kQueries, kKeys};
+  constexpr bool kEdges = kVariant != Variant::general;
+  const auto complete = [&](Step& step, const WorkItem& item) {
+    if (kEdges) step = with_edges(step, arguments.params.band, item.sequence, kShape, step.tile, item.tile);
+    if (!kSums) return;
+    const MaskedSum sum = arguments.mask.sum_of(item.index, item.sequence, step.tile, step.head);
+    const bool last = item.tile == sum.key_tiles.end - 1;
+    if (sum.parts == 1) {
+      step.flags |= Step::kStoredDirectly;
+    } else if (sum.zeroed) {
+      step.flags |= Step::kAddsToZeros;
+    } else if (last) {
+      step.flags |= Step::kFinishes;
+      step.rank = sum.parts - 1;
+    } else if (arguments.params.deterministic) {
+      const gpu::TileLines& lines = arguments.mask.tiles.of_queries;
+      step.rank = lines.at(item.index, item.sequence.queries, step.tile, step.head).count_before(item.tile);
+    } else {
+      step.rank = item.tile == sum.key_tiles.begin ? 0 : 1;
+    }
+  };
+  if constexpr (takes_masks(kVariant)) {
+    using Planner = MaskedPlanner<true, kQueries, kKeys, Queue, decltype(complete)>;
+    if (has_mask<kVariant>(arguments)) return Planner(steps, arguments, complete).run(items);
+  }
+  schedule_listed(items, arguments, kShape, [&, batches = 0U](const WorkItem& item) mutable {
+    steps.template plan<kEdges>(item, arguments, kShape, batches);
+  });
+}
+
+/// The queue of a kernel whose items are tiles of queries.
+template <Variant kVariant>
+using KeyStepQueue = Optional<takes_masks(kVariant), StepQueue<kMaskedQueueSlots, 1>>;
+
+/// Calls visit(step) for each step of a tile of queries. `position` counts the steps so far.
+template <Variant kVariant, class Visit>
+__device__ __forceinline__ void for_each_key_step(const WorkItem& item, const CommonArguments& arguments, int tile_keys,
+                                                  KeyStepQueue<kVariant>& queue, uint32_t& position, Visit visit) {
+  int tile = item.streamed.end - 1;
+  for (bool last = false; !last; --tile, ++position) {
+    Step step = key_step(item, tile, tile_keys);
+    if constexpr (takes_masks(kVariant)) {
+      uint32_t entry = position;
+      if (has_mask<kVariant>(arguments)) step = queue.next(entry, true);
+    }
+    last = step.is(Step::kLast);
+    visit(step);
+  }
+}
+
+}  // namespace clearhead::detail::hopper
