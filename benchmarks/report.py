@@ -6,6 +6,7 @@ import argparse
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from clearhead._files import atomic_writer
 from clearhead.cli import chart, outputs, recorded, reports
@@ -104,8 +105,30 @@ def mask_tables(report: reports.Report) -> Iterator[str]:
     yield table(["What a mask costs", ""], rows, labels=2)
 
 
+def derivative_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of derivatives.py."""
+
+    def row(name: str, case: Mapping[str, Any], ms: Mapping[str, float]) -> list[str]:
+        def theirs(peer: str, ours: str) -> str:
+            return f"{ms[peer]:.1f} ({ms[peer] / ms[ours]:.1f})" if peer in ms else "-"
+
+        tangent = [f"{ms['tangent']:.2f}", f"{ms['tangent'] / ms['forward']:.2f}", theirs("peer_tangent", "tangent")]
+        penalty = [f"{ms['penalty']:.1f}", theirs("math_penalty", "penalty")]
+        return [name, str(case["batch"]), f"{ms['forward']:.2f}", *tangent, *penalty]
+
+    peer = f"jvp-flash-attention {report.get('jvp_flash_attention', '')}".strip()
+    header = ["Case (ms)", "Batch", "Forward", "Tangent", "Over the forward", peer, "Penalty", "SDPA's math kernel"]
+    yield table(header, [row(name, result["case"], result["ms"]) for name, result in report["cases"].items()])
+    long = report["long"]["case"]
+    yield textwrap.fill(
+        f"A penalty over one sequence of {long['tokens']:,} tokens, with {long['heads']} heads of {long['dim']}, "
+        f"peaks at {reports.size_text(report['long']['peak_bytes'])} with its inputs.",
+        120,
+    )
+
+
 # The other reports in RESULTS that docs/performance.md has a part for.
-SECTIONS = {"h100-masks.json": mask_tables}
+SECTIONS = {"h100-derivatives.json": derivative_tables, "h100-masks.json": mask_tables}
 
 
 def rewritten(page: str, parts: Iterable[str], name: str = "") -> str:

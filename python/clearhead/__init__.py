@@ -5,6 +5,7 @@ import os as _os
 from clearhead import _log, _warn
 from clearhead._attention import attention
 from clearhead._call import shapes as _shapes
+from clearhead._derivatives import batching as _batching
 from clearhead._explain import Plan, explain
 from clearhead._masks import pytree as _pytree
 from clearhead._masks.mask import Mask
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 _shapes.register()
 _pytree.register()
+_batching.register()
 _log.start()
 _warn.start()
 if _os.environ.get("CLEARHEAD_CAPTURE", "").strip():

@@ -48,7 +48,7 @@ def attention(
     policy: Policy | None = None,
     max_seqlen_hint: int | None = None,
 ) -> Any:
-    """Exact scaled-dot-product attention, differentiable by q, k, v, bias and sinks.
+    """Exact scaled-dot-product attention, twice differentiable by q, k, v, bias and sinks, in either mode.
 
     A score is softcap(q.k * scale) + bias + ALiBi. Every restriction on what a query sees applies at once, and a query
     that sees no key gives zeros. k and v may have fewer heads than q, and v another head size.

@@ -1,5 +1,5 @@
-add_library(clearhead_runtime OBJECT call.cpp clearhead.cpp failures.cpp first_use.cpp mask.cpp reports.cpp
-                                     threads.cpp transfers.cpp trial.cpp trial_mask.cpp trial_problem.cpp)
+add_library(clearhead_runtime OBJECT call.cpp call_tangents.cpp clearhead.cpp failures.cpp first_use.cpp mask.cpp
+                                     reports.cpp threads.cpp transfers.cpp trial.cpp trial_mask.cpp trial_problem.cpp)
 if(CLEARHEAD_WITH_CUDA)
   target_sources(clearhead_runtime PRIVATE gpu.cpp side_stream.cpp)
 else()

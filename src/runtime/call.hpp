@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/arguments.hpp"
+#include "core/tangent_tensors.hpp"
 #include "planner/planner.hpp"
 
 namespace clearhead::detail::runtime {
@@ -57,6 +58,7 @@ class Call {
 
   void run(const ForwardTensors& tensors, Resources& resources) const;
   void run(const BackwardTensors& tensors, Resources& resources) const;
+  void run(TangentTensors tensors, Resources& resources) const;
 
  private:
   Situation situation() const { return {params_, usage_, host_, *policy_, settings_}; }

@@ -9,11 +9,6 @@
 namespace clearhead::detail::binding {
 namespace {
 
-/// Stands for a result that was not asked for: compilers handle an empty tensor better than an absent one.
-ResultSpec nothing() {
-  return {DType::float32, std::array<int64_t, 1>{0}};
-}
-
 Results<4> forward(Stack stack) {
   const Inputs inputs(stack);
   const auto [arguments, policy, usage] = inputs.parse();
@@ -88,9 +83,12 @@ std::vector<int64_t> axes_of_lse(const std::string& layout_name, int64_t rank) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
   library.def(concatenate("forward(", parameters_with(), ") -> (Tensor, Tensor, Tensor, Tensor)").c_str());
-  library.def(
-      concatenate("backward(", parameters_with(kBackwardParameters), ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-          .c_str());
+  // Only the second has autograd, whose kernel in Python would slow every compiled backward.
+  for (const char* name : {"backward", "differentiable_backward"}) {
+    library.def(
+        concatenate(name, "(", parameters_with(kBackwardParameters), ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+            .c_str());
+  }
   library.def("_memory_order(int[] strides) -> int[]");
   library.def("_lse_axes(str layout, int rank) -> int[]");
 }
@@ -99,6 +97,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
 STABLE_TORCH_LIBRARY_IMPL(clearhead, CompositeExplicitAutograd, library) {
   library.impl("forward", boxed<forward>);
   library.impl("backward", boxed<backward>);
+  library.impl("differentiable_backward", boxed<backward>);
   library.impl("_memory_order", TORCH_BOX(&order_of_dimensions));
   library.impl("_lse_axes", TORCH_BOX(&axes_of_lse));
 }

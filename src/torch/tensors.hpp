@@ -27,6 +27,11 @@ OptionalTensor try_allocate(const ResultSpec& spec, Device device);
 std::runtime_error out_of_memory(std::string_view name, const ResultSpec& spec, Device device,
                                  std::string_view advice = "");
 
+/// Stands for a result that was not asked for: compilers handle an empty tensor better than an absent one.
+inline ResultSpec nothing() {
+  return {DType::float32, std::array<int64_t, 1>{0}};
+}
+
 /// A new tensor, with the view that the core takes.
 class Result {
  public:

@@ -101,9 +101,10 @@ def test_remembered_options_keep_their_type_checks():
 
 
 def test_a_tangent_is_never_dropped():
-    q = torch.zeros(1, 4, 1, 8)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        attend(forward_ad.make_dual(q, torch.ones_like(q)), q, q)
+    q, v = (randn(1, 4, 1, 8, device="cpu") for _ in range(2))
+    with forward_ad.dual_level():
+        out, tangent = forward_ad.unpack_dual(attend(q, q, forward_ad.make_dual(v, v)))
+    torch.testing.assert_close(tangent, out, rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -140,12 +141,23 @@ def test_only_the_inputs_that_ask_get_gradients():
     assert_same(step(attend, q.detach(), k, v.detach())[1], step(attend, q, k, v)[2])
 
 
-def test_a_second_derivative_is_refused_and_never_zero():
+def test_a_second_derivative_is_that_of_the_general_node():
     q = randn(1, 9, 2, 16, device="cpu")
     (gradient,) = torch.autograd.grad(attend(q, q, q).sum(), q, create_graph=True)
     assert_same(gradient, torch.autograd.grad(attend(q, q, q).sum(), q)[0])
-    with pytest.raises(RuntimeError, match="clearhead: "):
-        gradient.sum().backward()
+    (general,) = torch.autograd.grad(attend(q, q, q, return_lse=True)[0].sum(), q, create_graph=True)
+    second, expected = (torch.autograd.grad(x.square().sum(), q) for x in (gradient, general))
+    assert_same(second, expected)
+    assert second[0].any()
+
+
+def test_the_backward_passes_on_the_tangent_of_its_gradient():
+    q = randn(1, 9, 2, 16, device="cpu")
+    out = attend(q, q, q)
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(out, q, forward_ad.make_dual(q.detach(), q.detach()))
+        gradient, tangent = forward_ad.unpack_dual(gradient)
+    torch.testing.assert_close(tangent, gradient, rtol=0.02, atol=0.05)
 
 
 def test_a_batch_of_gradients_is_each_of_them():

@@ -214,18 +214,3 @@ def test_results_too_large_for_memory(device):
     q = expanded(1, 2**26, 2**8, 256)(device)
     with pytest.raises(torch.OutOfMemoryError if device == "cuda" else RuntimeError, match=r"out of memory.* MiB"):
         clearhead.attention(q, q, q, layout="bshd")
-
-
-def test_second_derivatives_raise_instead_of_being_zero():
-    q = torch.randn(1, 4, 1, 8, requires_grad=True)
-    (gradient,) = torch.autograd.grad(clearhead.attention(q, q, q, layout="bshd").sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (gradient.square().sum() + q.sum()).backward()
-
-
-def test_forward_mode_and_torch_func_raise_instead_of_dropping_tangents():
-    q = torch.randn(1, 4, 1, 8)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        clearhead.attention(torch.autograd.forward_ad.make_dual(q, q), q, q, layout="bshd")
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda q: clearhead.attention(q, q, q, layout="bshd").sum())(q)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import test_sdpa_context_parallel as sharing
 import torch
 from ranks import Ranks
 from steps import assert_fresh_and_consistent, assert_same, mask_probe, masks_of_step, randn, step
+from test_transforms import CLOSE, COMPOSITIONS, point
 from torch.nn import attention, functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
@@ -104,6 +106,16 @@ def second_derivative(x):
     return torch.autograd.grad(gradient.square().sum(), x)
 
 
+@pytest.mark.parametrize("name", ["jvp", "penalty", "vmap", "vmap-grad", "grad-vmap", "hessian"])
+def test_every_derivative_is_served(device, name):
+    x, derivative = point(device), COMPOSITIONS[name](functools.partial(imported_early, is_causal=True))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derivative(x)
+    with install():
+        torch.testing.assert_close(derivative(x), expected, **CLOSE)
+    assert served() > 0
+
+
 def exported(x):
     module = type("Model", (torch.nn.Module,), {"forward": lambda _, x: causal(x)})()
     return "clearhead" in str(torch.export.export(module, (x,)).run_decompositions().graph)
@@ -113,7 +125,6 @@ def exported(x):
     ("call", "reason"),
     [
         (second_derivative, "the program asks for the math backend"),
-        (lambda x: torch.func.grad(lambda y: causal(y).sum())(x), "torch.func"),
         (lambda x: causal(x.double()), "no fast kernel takes torch.float64"),
         (lambda x: causal(x.as_subclass(Tagged)), "an argument is a Tagged"),
         (lambda x: causal(x[:, :, :0]), "an argument is empty"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clearhead._call.observers import is_torch_func_active
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, ROWS, Arguments, names_with
 from clearhead._call.torch_private import has, is_fwd_grad_enabled
 from clearhead._call.types import INT64_MAX, as_int, flag, integer, real, wrong_type
@@ -62,7 +63,8 @@ def seed_tensor(seed: Any, q: Tensor, dropout: float, dry_run: bool) -> Tensor |
     """The seed in q's memory, made by one kernel that graphs, compilation and checkpointing all know how to replay."""
     if seed is not None:
         if isinstance(seed, Tensor):
-            return seed
+            # By its lack of dimensions, vmap tells a caller's seed from one that was drawn.
+            return seed.reshape(()) if is_torch_func_active() and seed.numel() == 1 else seed
         seed = as_int("seed", seed, "an int, a one-element int64 tensor or None")
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"clearhead: seed is {seed}. Use a value that fits in 64 bits.")

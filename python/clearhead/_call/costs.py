@@ -4,9 +4,7 @@ The FLOP counter's formulas also steer activation_memory_budget, the runtime est
 tools are slow to import, so each is told when the program imports it.
 """
 
-import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -38,20 +36,28 @@ def scores(arguments: Arguments, ranks: int = 1) -> Any:
     return heads * q.shape[0] * k.shape[0] * ranks**2
 
 
+def declare_products(
+    operator: Operator, with_keys: int, with_values: int, count_scores: Callable[[Arguments], Any]
+) -> None:
+    """The numbers count its matrix products over the keys' columns and over the values'."""
+
+    def flops(*values: Any, **named: Any) -> Any:
+        arguments = operator.by_name(values) | named
+        columns = with_keys * arguments["q"].shape[-1] + with_values * arguments["v"].shape[-1]
+        return 2 * columns * count_scores(arguments)
+
+    packet = operator.overload.overloadpacket
+    when_imported(
+        "torch.utils.flop_counter", lambda counter: counter.register_flop_formula(packet, get_raw=True)(flops)
+    )
+
+
+def declare_compute_intensive(operator: Operator) -> None:
+    when_imported(PARTITIONER, lambda _: mark_compute_intensive(operator.overload.overloadpacket))
+
+
 def declare(forward: Operator, backward: Operator, count_scores: Callable[[Arguments, bool], Any]) -> None:
     """`count_scores` takes a pass's arguments, and whether it is the backward."""
-
-    def flops(operator: Operator, *values: Any, **named: Any) -> Any:
-        arguments = operator.by_name(values) | named
-        # Products over the keys' columns and over the values': the backward makes the scores again, and four gradients.
-        with_keys, with_values = (3, 2) if operator is backward else (1, 1)
-        columns = with_keys * arguments["q"].shape[-1] + with_values * arguments["v"].shape[-1]
-        return 2 * columns * count_scores(arguments, operator is backward)
-
-    def tell_counter(counter: ModuleType) -> None:
-        for operator in (forward, backward):
-            formula = functools.partial(flops, operator)
-            counter.register_flop_formula(operator.overload.overloadpacket, get_raw=True)(formula)
-
-    when_imported("torch.utils.flop_counter", tell_counter)
-    when_imported(PARTITIONER, lambda _: mark_compute_intensive(forward.overload.overloadpacket))
+    declare_products(forward, 1, 1, lambda arguments: count_scores(arguments, False))
+    declare_products(backward, 3, 2, lambda arguments: count_scores(arguments, True))  # the scores, and four gradients
+    declare_compute_intensive(forward)

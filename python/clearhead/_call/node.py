@@ -10,17 +10,19 @@ from torch.compiler import is_dynamo_compiling
 
 from clearhead._call import costs
 from clearhead._call.arguments import needs_graph
-from clearhead._call.observers import observed
+from clearhead._call.observers import is_dual_level_open, is_torch_func_active, observed
 from clearhead._call.operators import library, raise_with_type
 from clearhead._call.table import BACKWARD, DIFFERENTIABLE, FORWARD, TENSORS, Arguments, Operator, picker
 from clearhead._call.torch_private import below_autograd, has, is_tracing, never_compile_alone
+from clearhead._derivatives import rules
+from clearhead._derivatives.operators import DIFFERENTIABLE_BACKWARD
 
 Results = tuple[Tensor, ...]  # out and lse, and then some that have no gradient
 
 _SAVED = (*TENSORS, "out", "lse", "statistics")
 _is_tracing = is_tracing if has("is_tracing") else torch.jit.is_tracing  # type: ignore[attr-defined]
 _saved_in = operator.itemgetter(*_SAVED)
-_NO_SECOND_DERIVATIVE = "clearhead: attention has no second derivative. "
+_GRADIENTS_ONLY = "clearhead: context-parallel attention has no {}. Use clearhead.attention on whole sequences."
 
 
 def _below_autograd(called: Operator, values: tuple[Any, ...]) -> Any:
@@ -37,8 +39,7 @@ class Passes:
     Args:
         gradients: The inputs whose gradients the backward returns, in order.
         kept: From the forward's results to the backward's arguments that they supply.
-        takes_create_graph: False where the kept tensors may not lead back to the inputs. A second derivative would
-            then be a silent zero, so create_graph=True raises at once.
+        has_every_derivative: Otherwise forward mode, torch.func and create_graph=True raise at once.
     """
 
     def __init__(
@@ -47,9 +48,10 @@ class Passes:
         backward: Operator,
         gradients: tuple[str, ...],
         kept: Callable[[Results], Arguments],
-        takes_create_graph: bool,
+        has_every_derivative: bool,
     ) -> None:
-        self.forward, self.backward, self.kept, self.takes_create_graph = forward, backward, kept, takes_create_graph
+        self.forward, self.backward, self.kept = forward, backward, kept
+        self.has_every_derivative = has_every_derivative
         self.differentiable_in = operator.itemgetter(*gradients)
         options = [name for name in forward.names if name not in TENSORS]
         self.options_among = picker(options, forward.names)
@@ -70,18 +72,33 @@ class Passes:
             return _below_autograd(self.forward, self.forward.values_in(arguments))
         if _is_tracing():  # it would record the node, with all tensors in `arguments` as constants
             return self.forward(arguments)
+        if is_torch_func_active() or (is_dual_level_open() and rules.has_tangents(arguments)):
+            if not self.has_every_derivative:
+                raise RuntimeError(_GRADIENTS_ONLY.format("rule for torch.func or forward-mode AD"))
+            return self.forward(arguments)  # the dispatcher takes it through each level
         return _Attention.apply(self, arguments, *self.differentiable_in(arguments))  # type: ignore[no-untyped-call]
 
     def differentiate(self, arguments: Arguments) -> Any:
-        if not torch.is_grad_enabled():
+        """The backward, which something may differentiate in turn."""
+        transformed = self.has_every_derivative and not is_dynamo_compiling() and _is_transformed()
+        if not torch.is_grad_enabled() and not transformed:
             return self.backward(arguments)
-        if not self.takes_create_graph:
-            raise RuntimeError(_NO_SECOND_DERIVATIVE + "Leave out create_graph=True.")
-        tensors = (value for value in arguments.values() if isinstance(value, Tensor))
-        return _FirstOrderOnly.apply(self.backward, arguments, *tensors)  # type: ignore[no-untyped-call]
+        if not self.has_every_derivative:
+            raise RuntimeError(_GRADIENTS_ONLY.format("second derivative, so it takes no create_graph=True"))
+        return DIFFERENTIABLE_BACKWARD(arguments)
+
+    def _autograd_kernel(self, *values: Any) -> Any:
+        arguments = self.forward.by_name(values)
+        if self.has_every_derivative and (is_torch_func_active() or rules.has_tangents(arguments)):
+            return rules.forward(arguments)
+        return self.run(arguments)
 
     def register(self, name: str) -> None:
-        library.impl(name, lambda *values: self.run(self.forward.by_name(values)), "Autograd")
+        library.impl(name, self._autograd_kernel, "Autograd")
+
+
+def _is_transformed() -> bool:
+    return is_torch_func_active() or is_dual_level_open()
 
 
 class _Attention(torch.autograd.Function):
@@ -106,7 +123,7 @@ class _Attention(torch.autograd.Function):
             out = saved[_SAVED.index("out")]
             grad_out = out.new_zeros(()).expand(out.shape if other_shape is None else other_shape)
         at_hand = (*saved, *options, grad_out, grad_lse, *wanted, *passes.unwanted)
-        if is_dynamo_compiling() or torch.is_grad_enabled():
+        if is_dynamo_compiling() or torch.is_grad_enabled() or _is_transformed():
             gradients = passes.differentiate(dict(zip(passes.at_hand, at_hand, strict=True)))
         else:
             try:
@@ -123,23 +140,11 @@ never_compile_alone(_Attention.backward)
 _apply_plainly = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
 
 
-class _FirstOrderOnly(torch.autograd.Function):
-    """The backward under create_graph=True. It depends on the inputs, so no second derivative can silently be zero."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Operator, arguments: Arguments, *tensors: Tensor) -> Any:
-        return backward(arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError(_NO_SECOND_DERIVATIVE + "Use unfused attention for this layer.")
-
-
 def _kept(results: Results) -> Arguments:
     out, lse, statistics, _ = results
     return {"out": out, "lse": lse, "statistics": statistics}
 
 
-ONE_DEVICE = Passes(FORWARD, BACKWARD, DIFFERENTIABLE, _kept, takes_create_graph=True)
+ONE_DEVICE = Passes(FORWARD, BACKWARD, DIFFERENTIABLE, _kept, has_every_derivative=True)
 ONE_DEVICE.register("forward")
 costs.declare(FORWARD, BACKWARD, lambda arguments, _: costs.scores(arguments))

@@ -15,6 +15,15 @@ _always = not has(
     *("len_torch_dispatch_stack", "get_deterministic_algorithms", "is_any_autocast_enabled"),
     "top_saved_tensors_default_hooks",
 )
+_KNOWS_TRANSFORMS = has("are_functorch_transforms_active", "dual_level")
+
+
+def is_torch_func_active() -> bool:
+    return _KNOWS_TRANSFORMS and bool(are_functorch_transforms_active())
+
+
+def is_dual_level_open() -> bool:
+    return _KNOWS_TRANSFORMS and bool(dual_level() >= 0)
 
 
 def observe_always() -> None:

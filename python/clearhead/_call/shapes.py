@@ -34,6 +34,21 @@ def _nothing(q: Tensor) -> Tensor:
     return q.new_empty(0, dtype=torch.float32)
 
 
+def empty_like_named(arguments: Arguments, name: str | None) -> Tensor:
+    """A result of the forward, the gradient of an input, or for None what stands for an absent result."""
+    q: Tensor = arguments["q"]
+    if name is None:
+        return _nothing(q)
+    if name in DIFFERENTIABLE:
+        return empty_in_order_of(arguments[name], arguments[name].shape)
+    rows = [q.shape[axis] for axis in call(torch.ops.clearhead._lse_axes, arguments["layout"], q.dim())]
+    if name == "out":
+        return empty_in_order_of(q, (*q.shape[:-1], arguments["v"].shape[-1]))
+    if name == "statistics":
+        return empty_statistics(arguments, math.prod(rows))
+    return q.new_empty(rows if name == "lse" else rows[-2], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
 def _traced_forward(arguments: Arguments) -> tuple[Tensor, ...]:
     q = arguments["q"]
     for name in TENSORS:
@@ -41,14 +56,8 @@ def _traced_forward(arguments: Arguments) -> tuple[Tensor, ...]:
         if arguments[name] is not None and arguments[name].is_meta and not q.is_meta:
             keyword = "mask" if name.startswith("mask_") else name
             raise ValueError(f"clearhead: {keyword} is on meta, but q is on {q.device}. Move it there.")
-    real = torch.float64 if q.dtype == torch.float64 else torch.float32
-    rows = [q.shape[axis] for axis in call(torch.ops.clearhead._lse_axes, arguments["layout"], q.dim())]
-    return (
-        empty_in_order_of(q, (*q.shape[:-1], arguments["v"].shape[-1])),
-        q.new_empty(rows, dtype=real),
-        empty_statistics(arguments, math.prod(rows)),
-        q.new_empty(rows[-2], dtype=real) if arguments["with_max_logit"] else _nothing(q),
-    )
+    names = ("out", "lse", "statistics", "max_logit" if arguments["with_max_logit"] else None)
+    return tuple(empty_like_named(arguments, name) for name in names)
 
 
 def _traced_backward(arguments: Arguments) -> tuple[Tensor, ...]:

@@ -17,6 +17,7 @@ import torch
 _DIRECT = "the direct call"
 _BLOCKS = "a Policy or route() block"
 _UNCOMPILED = "a checkpoint's backward inside torch.compile"
+_DERIVATIVES = "a derivative beyond the gradient"
 _ROUTE = "route()"
 _FLEX = "compat.flex"
 _SHARING = "attention inside context_parallel()"
@@ -38,6 +39,10 @@ NAMES: dict[str, tuple[str, ...]] = {
         "torch._C:_AutoDispatchBelowADInplaceOrView",
     ),
     "is_fwd_grad_enabled": ("finding a reentrant checkpoint", "torch._C:_is_fwd_grad_enabled"),
+    "set_fwd_grad_enabled": (_DERIVATIVES, "torch.autograd.forward_ad:_set_fwd_grad_enabled"),
+    "is_legacy_batched": (_DERIVATIVES, "torch._C._functorch:is_legacy_batchedtensor"),
+    "single_level_function": (_DERIVATIVES, "torch.autograd.function:_SingleLevelFunction"),
+    "allow_single_level": (_DERIVATIVES, "torch._functorch.utils:enable_single_level_autograd_function"),
     "top_saved_tensors_default_hooks": (_BLOCKS, "torch._C._autograd:_top_saved_tensors_default_hooks"),
     "current_graph_task_id": (_BLOCKS, "torch._C:_current_graph_task_id"),
     "set_frame_strategy": (_UNCOMPILED, "torch._C._dynamo.eval_frame:set_code_exec_strategy"),

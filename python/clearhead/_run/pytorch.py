@@ -52,7 +52,8 @@ def served() -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         undo.callback(_follow_in_compiled_code, False)
         operator = torch.ops.aten.scaled_dot_product_attention.default
-        undo.enter_context(in_front_of(operator, "CompositeImplicitAutograd", _attention))
+        for key in ("CompositeImplicitAutograd", "FuncTorchVmapMode"):  # vmap has a copy of its own
+            undo.enter_context(in_front_of(operator, key, _attention))
         undo.enter_context(multi_head.served())
         waiting = [undo]
         undo.callback(waiting.clear)

@@ -11,6 +11,7 @@ from torch.backends import cuda as switches  # they govern the CPU's kernels too
 from torch.nn.attention import SDPBackend
 
 from clearhead._call import checkpoints
+from clearhead._call.observers import is_torch_func_active
 from clearhead._call.torch_private import compile_context, fused_attention_choice, is_tracers_tensor
 from clearhead._explain import explain_for
 from clearhead._run import installation, pytorch, summary
@@ -52,6 +53,15 @@ def _reason_to_leave(query: Tensor, value: Tensor, tensors: list[Tensor], compil
     return None
 
 
+def _pytorchs_choice(arguments: Any, kwargs: Any) -> Any:
+    if is_torch_func_active():  # vmap has no rule for the question, so it is asked of tensors with the same shapes
+        arguments = [
+            torch.empty(x.shape[-1:], dtype=x.dtype, device=x.device).expand(x.shape) if isinstance(x, Tensor) else x
+            for x in arguments
+        ]
+    return fused_attention_choice(*arguments, **kwargs)
+
+
 def _in_memory_order_of(backend: int, out: Tensor) -> Tensor:
     """Programs call view() on the output. The other kernels follow the query's order, as Clearhead does."""
     if backend == SDPBackend.MATH.value:
@@ -74,7 +84,7 @@ def serve(original: Callable[..., Tensor], query: Tensor, key: Tensor, value: Te
                 checkpoints.wrap_recomputes(serve, installation.for_a_recompute)
             out = scaled_dot_product_attention(*arguments, **kwargs)
             if type(out) is Tensor:
-                return _in_memory_order_of(fused_attention_choice(*arguments, **kwargs), out)
+                return _in_memory_order_of(_pytorchs_choice(arguments, kwargs), out)
             return out
     except (TypeError, ValueError, IndexError) as refusal:
         reason = str(refusal)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from clearhead._call.torch_private import are_functorch_transforms_active, dual_level, forget_signature
+from clearhead._call.torch_private import forget_signature
 from clearhead._run import summary
 
 Function = Callable[..., Any]
@@ -18,8 +18,6 @@ def reason_of_context() -> str | None:
     """Why PyTorch's own attention has to run here, whatever the arguments."""
     if torch.compiler.is_exporting():
         return "an exported program keeps the original operator"
-    if are_functorch_transforms_active() or dual_level() >= 0:
-        return "torch.func and forward-mode AD are not supported"
     return None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from clearhead import _attention
 from clearhead._call import ambient, table
 from clearhead._call.arguments import arguments_of
+from clearhead._derivatives.operators import FORWARD_TANGENT
 from clearhead._explain import plan_of
 from clearhead._masks.lists import lists_in
 from clearhead._run import summary
@@ -54,10 +55,10 @@ def _general(operator: table.Operator, original: Callable[..., Any], *values: An
     results = original(*values)
     arguments = operator.by_name(values)
     kind = _kind_of(tuple([_outline(arguments[row.name]) for row in table.ROWS]), lambda: arguments)
-    if operator is table.FORWARD:
+    if operator is not table.BACKWARD:
         summary.count_served(kind)
     if _check is not None:
-        _check(kind, arguments, results)
+        _check(kind, arguments, results[:4] if operator is FORWARD_TANGENT else results)
     return results
 
 
@@ -92,7 +93,7 @@ def _watching(operator: table.Operator) -> Iterator[None]:
 @contextlib.contextmanager
 def counting() -> Iterator[None]:
     attend = _attention._attend
-    with _watching(table.FORWARD):
+    with _watching(table.FORWARD), _watching(FORWARD_TANGENT):
         _attention._attend, summary.is_on = functools.partial(_direct, attend), True
         try:
             yield

@@ -48,7 +48,7 @@ def _define(name: str, of_backward: bool, results: int, run: Callable[..., Any],
 def _define_method(name: str, method: ModuleType, results: int) -> Operator:
     forward = _define(f"{name}_forward", False, results, method.forward, method.traced_forward)
     backward = _define(f"{name}_backward", True, len(_GRADIENTS), method.backward, method.traced_backward)
-    Passes(forward, backward, _GRADIENTS, method.kept, takes_create_graph=False).register(f"{name}_forward")
+    Passes(forward, backward, _GRADIENTS, method.kept, has_every_derivative=False).register(f"{name}_forward")
 
     def count_scores(problem: table.Arguments, is_backward: bool) -> Any:
         """This rank's share."""

@@ -3,7 +3,8 @@ option(CLEARHEAD_WITH_HIGHWAY "Write the x86 kernels' vector operations with Hig
 # Each target names its own instructions in the source, so no file needs -m flags.
 add_library(clearhead_cpu OBJECT
   cpu_backend.cpp gatherer.cpp instruction_sets.cpp mask_tiles.cpp row_reductions.cpp schedule.cpp
-  targets/amx.cpp targets/avx2.cpp targets/avx512.cpp targets/avx512_bf16.cpp targets/portable.cpp)
+  targets/amx.cpp targets/avx2.cpp targets/avx512.cpp targets/avx512_bf16.cpp targets/portable.cpp
+  tangents.cpp targets/avx2_tangents.cpp targets/avx512_tangents.cpp targets/portable_tangents.cpp)
 target_link_libraries(clearhead_cpu PRIVATE clearhead_internal)
 target_compile_options(clearhead_cpu PRIVATE -ffp-contract=fast -fno-math-errno)
 if(CLEARHEAD_SANITIZE)

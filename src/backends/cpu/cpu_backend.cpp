@@ -2,36 +2,15 @@
 #include <algorithm>
 #include <optional>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #include "backends/backend.hpp"
 #include "backends/cpu/instruction_sets.hpp"
 #include "backends/cpu/row_reductions.hpp"
+#include "backends/cpu/subnormals.hpp"
 #include "core/limits.hpp"
 
 namespace clearhead::detail {
 namespace cpu {
 namespace {
-
-/// Tiny probabilities make subnormal products, each of which costs some x86 processors over a hundred cycles.
-class FlushSubnormalResults {
-#ifdef __x86_64__
- public:
-  FlushSubnormalResults() {
-    _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
-  }
-  ~FlushSubnormalResults() {
-    _MM_SET_FLUSH_ZERO_MODE(callers_mode_);
-  }
-  FlushSubnormalResults(const FlushSubnormalResults&) = delete;
-  FlushSubnormalResults& operator=(const FlushSubnormalResults&) = delete;
-
- private:
-  unsigned callers_mode_ = _MM_GET_FLUSH_ZERO_MODE();
-#endif
-};
 
 /// A kernel with its schedule and its workers' scratch.
 template <class Job>

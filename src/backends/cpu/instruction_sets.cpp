@@ -34,14 +34,14 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  sets = {{"amx", &kAvx512Kernels, &kAmxKernels, bfloat16 && obtain_amx()},
-          {"avx512_bf16", &kAvx512Kernels, &kAvx512Bfloat16Kernels, bfloat16},
-          {"avx512", &kAvx512Kernels, &kAvx512Kernels, avx512},
-          {"avx2", &kAvx2Kernels, &kAvx2Kernels, avx2}};
+  sets = {{"amx", &kAvx512Kernels, &kAmxKernels, &kAvx512Tangents, bfloat16 && obtain_amx()},
+          {"avx512_bf16", &kAvx512Kernels, &kAvx512Bfloat16Kernels, &kAvx512Tangents, bfloat16},
+          {"avx512", &kAvx512Kernels, &kAvx512Kernels, &kAvx512Tangents, avx512},
+          {"avx2", &kAvx2Kernels, &kAvx2Kernels, &kAvx2Tangents, avx2}};
   // On a Xeon, the kernels took 1.6 times as long with bfloat16 dot products as with floats.
   if (__builtin_cpu_is("intel")) std::swap(sets[1], sets[2]);
 #endif
-  sets.push_back({"portable", &kPortableKernels, &kPortableKernels, true});
+  sets.push_back({"portable", &kPortableKernels, &kPortableKernels, &kPortableTangents, true});
   return sets;
 }
 

@@ -6,6 +6,8 @@
 
 #include "backends/backend.hpp"
 #include "backends/cpu/kernels.hpp"
+#include "backends/cpu/tangents.hpp"
+#include "backends/tangent_kernels.hpp"
 
 namespace clearhead::detail::cpu {
 
@@ -13,6 +15,7 @@ struct InstructionSet {
   std::string_view name;
   const Kernels* float_kernels;  // for float32 and float16
   const Kernels* bfloat16_kernels;
+  const TangentSweeps* tangents;
   bool available;
 };
 
@@ -21,5 +24,6 @@ const std::vector<InstructionSet>& instruction_sets();
 
 /// The cpu backend on one available instruction set. cpu_backend() takes the fastest.
 std::unique_ptr<Backend> make_backend(const InstructionSet& instruction_set);
+std::unique_ptr<TangentKernels> make_tangents(const InstructionSet& instruction_set);
 
 }  // namespace clearhead::detail::cpu

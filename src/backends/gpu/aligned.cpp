@@ -58,6 +58,24 @@ class Staging {
     return tensors;
   }
 
+  /// `more` takes the copies of the direction, for which one launch has no room.
+  TangentTensors stage(TangentTensors tensors, RowCopies& more) {
+    const auto stage_given = [&](Rows& rows, const Side& side, int dim, RowCopies& copies) {
+      if (rows.data != nullptr) stage(rows, side, dim, copies);
+    };
+    stage_given(tensors.along.q, caller_.queries, caller_.key_dim, more);
+    stage_given(tensors.along.k, caller_.keys, caller_.key_dim, more);
+    stage_given(tensors.along.v, caller_.keys, caller_.value_dim, more);
+    stage_given(tensors.grad_out, caller_.queries, caller_.value_dim, inputs_);
+    stage_given(tensors.grad_out_tangent, caller_.queries, caller_.value_dim, inputs_);
+    stage_given(tensors.forward.out, caller_.queries, caller_.value_dim, outputs_);
+    stage_given(tensors.out_tangent, caller_.queries, caller_.value_dim, outputs_);
+    stage_given(tensors.gradients.q, caller_.queries, caller_.key_dim, outputs_);
+    stage_given(tensors.gradients.k, caller_.keys, caller_.key_dim, outputs_);
+    stage_given(tensors.gradients.v, caller_.keys, caller_.value_dim, outputs_);
+    return tensors;
+  }
+
   const Params& params() const { return params_; }
   size_t bytes() const { return cursor_.used(); }
 
@@ -163,10 +181,37 @@ class AlignedBackend final : public Backend {
   std::unique_ptr<Backend> inner_;
 };
 
+class AlignedTangents final : public TangentKernels {
+ public:
+  explicit AlignedTangents(std::unique_ptr<TangentKernels> inner) : inner_(std::move(inner)) {}
+
+  size_t workspace(const Params& params, const TangentTensors& tensors, const Machine& machine) const override {
+    Staging staging(params, nullptr);
+    RowCopies direction;
+    const TangentTensors staged = staging.stage(tensors, direction);
+    return staging.bytes() + inner_->workspace(staging.params(), staged, machine);
+  }
+
+  void run(const Params& params, const TangentTensors& tensors, const Launch& launch) const override {
+    Staging staging(params, launch.workspace);
+    RowCopies direction;
+    const TangentTensors staged = staging.stage(tensors, direction);
+    copy_to_staging(direction, params.dtype, launch);
+    staging.run(launch, [&](const Launch& rest) { inner_->run(staging.params(), staged, rest); });
+  }
+
+ private:
+  std::unique_ptr<TangentKernels> inner_;
+};
+
 }  // namespace
 
 std::unique_ptr<Backend> with_aligned_rows(std::unique_ptr<Backend> inner) {
   return std::make_unique<AlignedBackend>(std::move(inner));
+}
+
+std::unique_ptr<TangentKernels> with_aligned_rows(std::unique_ptr<TangentKernels> inner) {
+  return std::make_unique<AlignedTangents>(std::move(inner));
 }
 
 }  // namespace clearhead::detail::gpu

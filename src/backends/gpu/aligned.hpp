@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "backends/backend.hpp"
+#include "backends/tangent_kernels.hpp"
 
 namespace clearhead::detail::gpu {
 
@@ -11,5 +12,6 @@ namespace clearhead::detail::gpu {
 /// 16 bytes and whose strides are not negative. Tensors that are already so pass through untouched. Padded columns
 /// of inputs hold zeros, and notes() names each copy.
 std::unique_ptr<Backend> with_aligned_rows(std::unique_ptr<Backend> inner);
+std::unique_ptr<TangentKernels> with_aligned_rows(std::unique_ptr<TangentKernels> inner);
 
 }  // namespace clearhead::detail::gpu

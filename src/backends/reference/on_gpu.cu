@@ -1,7 +1,7 @@
 // Runs each step as a kernel, with one thread for each job.
 #include "backends/gpu/check.hpp"
 #include "backends/reference/merge.hpp"
-#include "backends/reference/passes.hpp"
+#include "backends/reference/tangents.hpp"
 
 namespace clearhead::detail::reference {
 namespace {
@@ -36,6 +36,10 @@ void forward_on_gpu(const Params& params, const ForwardTensors& tensors, const L
 
 void backward_on_gpu(const Params& params, const BackwardTensors& tensors, const Launch& launch) {
   backward_pass(params, tensors, launch.workspace, RunOnStream{static_cast<cudaStream_t>(launch.stream)});
+}
+
+void tangents_on_gpu(const Params& params, const TangentTensors& tensors, const Launch& launch) {
+  tangent_pass(params, tensors, launch.workspace, RunOnStream{static_cast<cudaStream_t>(launch.stream)});
 }
 
 void merge_on_gpu(const Merge& merge, const Launch& launch) {

@@ -4,6 +4,7 @@
 
 #include "backends/launch.hpp"
 #include "backends/reference/rows.hpp"
+#include "core/broadcast.hpp"
 
 namespace clearhead::detail::reference {
 
@@ -224,21 +225,11 @@ struct WriteKeyAndValueGradients : Backward {
 };
 
 struct WriteBiasGradient : Backward {
-  CLEARHEAD_HOST_DEVICE static int64_t entries(int size, int64_t stride) { return stride == 0 ? 1 : size; }
-
-  /// Takes one dimension off a flat index, and gives what that entry sums: everything, if the bias is broadcast.
-  CLEARHEAD_HOST_DEVICE static Range take_dimension(int64_t& index, int size, int64_t stride) {
-    if (stride == 0) return {0, size};
-    const int entry = static_cast<int>(index % size);
-    index /= size;
-    return {entry, entry + 1};
-  }
-
   int64_t count() const {
     const ScoreTensor& grad = tensors.grad_bias;
     if (grad.data == nullptr) return 0;
-    return entries(params.batch, grad.batch_stride) * entries(params.queries.heads, grad.head_stride) *
-           entries(params.queries.rows, grad.query_stride) * entries(params.keys.rows, grad.key_stride);
+    return entries_along(params.batch, grad.batch_stride) * entries_along(params.queries.heads, grad.head_stride) *
+           entries_along(params.queries.rows, grad.query_stride) * entries_along(params.keys.rows, grad.key_stride);
   }
 
   CLEARHEAD_HOST_DEVICE void operator()(int64_t index) const {

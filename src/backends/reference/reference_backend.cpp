@@ -3,7 +3,8 @@
 
 #include "backends/backend.hpp"
 #include "backends/reference/merge.hpp"
-#include "backends/reference/passes.hpp"
+#include "backends/reference/tangents.hpp"
+#include "backends/tangent_kernels.hpp"
 
 namespace clearhead::detail {
 namespace {
@@ -78,6 +79,23 @@ class ReferenceBackend final : public Backend {
   }
 };
 
+class ReferenceTangents final : public TangentKernels {
+ public:
+  size_t workspace(const Params& params, const TangentTensors& /*tensors*/, const Machine& /*machine*/) const override {
+    WorkspaceCursor cursor;
+    const reference::TangentScratch scratch(cursor, params);
+    return cursor.used();
+  }
+
+  void run(const Params& params, const TangentTensors& tensors, const Launch& launch) const override {
+    if (!launch.machine.gpu) {
+      reference::tangent_pass(params, tensors, launch.workspace, RunOnThreads{&launch});
+    } else if constexpr (kRunsOnGpu) {
+      reference::tangents_on_gpu(params, tensors, launch);
+    }
+  }
+};
+
 }  // namespace
 
 void reference::merge(const Merge& merge, const Launch& launch) {
@@ -91,6 +109,11 @@ void reference::merge(const Merge& merge, const Launch& launch) {
 const Backend& reference_backend() {
   static const ReferenceBackend backend;
   return backend;
+}
+
+const TangentKernels& reference_tangents() {
+  static const ReferenceTangents kernels;
+  return kernels;
 }
 
 }  // namespace clearhead::detail

@@ -140,10 +140,20 @@ class Head {
     return {rows, params_->dtype, place.block, key_head_, place.row};
   }
 
+  /// 0 if either tensor is absent.
+  CLEARHEAD_HOST_DEVICE double dot_of(const Rows& of_queries, int query, const Rows& of_keys, int key, int size) const {
+    if (of_queries.data == nullptr || of_keys.data == nullptr) return 0;
+    return at_query(of_queries, query).dot(at_key(of_keys, key), size);
+  }
+
+  CLEARHEAD_HOST_DEVICE double element_of(const ScoreTensor& tensor, int query, int key) const {
+    if (tensor.data == nullptr) return 0;
+    return load_float<double>(tensor.data, tensor.dtype, tensor.offset(index_, head_, query, key));
+  }
+
   /// For a pair that is visible by position. The score is kHidden where the mask or the bias hides it.
   CLEARHEAD_HOST_DEVICE Capped<double> score(int query, int key) const {
     const ScoreTensor& mask = params_->mask;
-    const ScoreTensor& bias = params_->bias;
     if (mask.data != nullptr &&
         static_cast<const std::uint8_t*>(mask.data)[mask.offset(index_, head_, query, key)] == 0) {
       return {kHidden, 0};
@@ -154,9 +164,7 @@ class Head {
     const double dot = at_query(params_->q, query).dot(at_key(params_->k, key), params_->key_dim);
     Capped<double> result{dot * params_->scale, 1};
     if (params_->softcap > 0) result = softcap_from_tanh(std::tanh(result.score / params_->softcap), params_->softcap);
-    if (bias.data != nullptr) {
-      result.score += load_float<double>(bias.data, bias.dtype, bias.offset(index_, head_, query, key));
-    }
+    result.score += element_of(params_->bias, query, key);
     result.score += alibi(alibi_slope_, static_cast<double>(query + sequence_.shift() - key));
     return result;
   }

@@ -290,8 +290,8 @@ class Backward {
     } else {
       differentiate<false>(saved, patch.rows, nullptr);
     }
-    add_over_lanes(weights_across_, saved.grad_out, values_.width, patch, lanes, grad_values_);
-    add_over_lanes(grad_dots_across_, saved.queries, keys_.width, patch, lanes, grad_keys_);
+    add_over_lanes(weights_across_, saved.grad_out.down, values_.width, patch, lanes, grad_values_);
+    add_over_lanes(grad_dots_across_, saved.queries.down, keys_.width, patch, lanes, grad_keys_);
     sum_over_keys(keys_, grad_dots_down_, patch, lanes, grad_queries_[number], Add{});
   }
 
@@ -323,23 +323,6 @@ class Backward {
     }
   }
 
-  /// sums[key][column] += factors * operand, summed over the lanes.
-  static void add_over_lanes(const float* factors, const BlockOperand& operand, const Width& width, const Patch& patch,
-                             const Lanes& lanes, float* sums) {
-    multiply({.left = factors,
-              .left_row_stride = kLaneCells,
-              .left_cell_stride = 1,
-              .right = operand.down,
-              .right_stride = width.floats,
-              .result = sums + patch.tile_row * width.floats,
-              .result_stride = width.floats,
-              .rows = patch.rows,
-              .columns = round_up(width.size, kColumnStep),
-              .depth = depth_of(lanes.count),
-              .prefetcher = patch.prefetcher},
-             Add{});
-  }
-
   void clear_unused_rows(const Unit& unit, const BackwardTensors& tensors) const {
     const Params& params = *params_;
     for (int head = unit.heads.begin; head < unit.heads.end; ++head) {
@@ -352,8 +335,6 @@ class Backward {
       write_zeros(key_row(params, tensors.grad_v, params.value_dim, unit, key));
     }
   }
-
-  static constexpr int kLaneCells = kBlockLanes / kCellDepth;
 
   const Params* params_;
   DropoutRule dropout_;

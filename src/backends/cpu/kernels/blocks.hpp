@@ -119,6 +119,7 @@ inline void write_block(const Params& params, const Rows& tensor, const Width& w
 /// Whether the left operand of a product must have consecutive cells.
 inline constexpr bool kLeftIsRowMajor = kDepthStep > 1;
 inline constexpr int kKeyCells = kTileKeys / kCellDepth;
+inline constexpr int kLaneCells = kBlockLanes / kCellDepth;
 
 /// Some rows of k or v, as cells.
 struct KeyTile {
@@ -221,6 +222,23 @@ void sum_over_keys(const KeyTile& tile, const float* weights, const Patch& patch
             .depth = patch.rows / kCellDepth,
             .prefetcher = patch.prefetcher},
            enter);
+}
+
+/// sums[key][column] += factors * a block's rows, summed over the lanes. The block is [cell of lanes][column].
+inline void add_over_lanes(const float* factors, const float* block, const Width& width, const Patch& patch,
+                           const Lanes& lanes, float* sums) {
+  multiply({.left = factors,
+            .left_row_stride = kLaneCells,
+            .left_cell_stride = 1,
+            .right = block,
+            .right_stride = width.floats,
+            .result = sums + patch.tile_row * width.floats,
+            .result_stride = width.floats,
+            .rows = patch.rows,
+            .columns = round_up(width.size, kColumnStep),
+            .depth = depth_of(lanes.count),
+            .prefetcher = patch.prefetcher},
+           Add{});
 }
 
 CLEARHEAD_END_TARGET

@@ -1,0 +1,32 @@
+// The sizes of hopper's tangent kernels, and the problems that fit them. Pure, and in every build.
+#pragma once
+
+#include "backends/hopper/shapes.hpp"
+
+namespace clearhead::detail::hopper {
+
+/// The forward with its tangent is one kernel. A second derivative is the other three in turn: the rows' moments, the
+/// results that have a row for each query, and those that have one for each key.
+enum class TangentKernel : std::uint8_t { forward, moments, queries, keys };
+
+/// The rows that a block keeps, of queries or of keys.
+inline constexpr int kOwnRows = 2 * kGroupRows;
+
+inline constexpr int kWidestTangentHead = 128;
+
+inline bool fits_tangent_kernels(const Params& params) {
+  return greater(params.key_dim, params.value_dim) <= kWidestTangentHead &&
+         scale_keeps_order(static_cast<float>(params.scale));
+}
+
+inline int tangent_head_class(const Params& params) {
+  return greater(params.key_dim, params.value_dim) <= kPanelColumns ? kPanelColumns : kWidestTangentHead;
+}
+
+/// The rows of the other side in a step: as many as leave a thread 192 registers of dot products and sums.
+constexpr int streamed_rows(TangentKernel kernel, int dim) {
+  if (kernel == TangentKernel::moments) return 64;
+  return (192 - dim) / (kernel == TangentKernel::forward ? 1 : 2);
+}
+
+}  // namespace clearhead::detail::hopper
