@@ -68,6 +68,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "compile_context": ("install()", "torch._guards:CompileContext"),
     "fused_attention_choice": ("install()", "torch:_fused_sdp_choice"),
     "never_compiled": ("install()", "torch:_disable_dynamo"),
+    "indexing_by_scalars": ("a mask_mod", "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex"),
     "maybe_mark_dynamic": ("Mask.from_function", "torch._dynamo:maybe_mark_dynamic"),
     "register_pytree_node": ("a Mask as an exported program's input", "torch.utils._pytree:register_pytree_node"),
     "attribute_key": ("a Mask as an exported program's input", "torch.utils._pytree:GetAttrKey"),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clearhead._call import torch_private
 from clearhead._masks.lists import NO_BLOCK, TILE, WHOLE, Lists, sorted_blocks
 from clearhead._masks.patterns import PatternStore, as_bits
 
@@ -15,15 +16,12 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # A tile's state is one of these, WHOLE or the number of its pattern.
 HIDDEN, PENDING = -2, -3
 
-_TILES_AT_ONCE = {"cpu": 128, "cuda": 2048}
 _USUAL_CUTS_IN_A_ROW = 8
 _LEAST_ROOM = 16384  # patterns; 32 MiB
 
 
 def evaluate(mask_mod: MaskMod, shape: torch.Size, sizes: tuple[int, int], tiles: Tensor) -> tuple[Tensor, Tensor]:
     """The bits of tiles with these flat indices into `shape`, and those that lie inside the queries and keys."""
-    from torch.nn.attention.flex_attention import create_mask  # it imports the compiler
-
     _, heads, rows, columns = shape
     batch, head = tiles // (heads * rows * columns), tiles // (rows * columns) % heads
     offsets = torch.arange(TILE, device=tiles.device)
@@ -31,17 +29,16 @@ def evaluate(mask_mod: MaskMod, shape: torch.Size, sizes: tuple[int, int], tiles
     inside = as_bits(keys < sizes[1])[:, None, :] * (queries < sizes[0])[:, :, None]
     # The function may look its arguments up in tensors, so it gets none past the end.
     queries, keys = queries.clamp(max=sizes[0] - 1), keys.clamp(max=sizes[1] - 1)
-
-    def in_tile(tile: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return mask_mod(batch[tile], head[tile], queries[tile, row], keys[tile, column])
-
-    seen = create_mask(in_tile, len(tiles), 1, TILE, TILE, tiles.device)
-    if seen.dtype != torch.bool or seen.dim() != 4:
+    in_row = torch.vmap(mask_mod, in_dims=(None, None, None, 0))
+    in_tiles = torch.vmap(torch.vmap(in_row, in_dims=(None, None, 0, None)))
+    with torch_private.indexing_by_scalars():
+        seen = in_tiles(batch, head, queries, keys)
+    if seen.dtype != torch.bool or seen.dim() != 3:
         raise ValueError(
-            f"clearhead: mask_mod returns {seen.dtype} of shape {list(seen.shape[4:])}. Return one boolean, True "
+            f"clearhead: mask_mod returns {seen.dtype} of shape {list(seen.shape[3:])}. Return one boolean, True "
             "where the query sees the key."
         )
-    return (as_bits(seen[:, 0]) & inside).flatten(1), inside.flatten(1)
+    return (as_bits(seen) & inside).flatten(1), inside.flatten(1)
 
 
 def as_lists(states: Tensor, entries: int, patterns: Tensor) -> Lists:
@@ -52,6 +49,11 @@ def as_lists(states: Tensor, entries: int, patterns: Tensor) -> Lists:
     return Lists(None, blocks, cuts, patterns, TILE, TILE)
 
 
+def _tiles_at_once(states: Tensor) -> int:
+    """A step costs a GPU's host milliseconds, so a large mask takes larger ones."""
+    return min(max(states.numel() // 192, 2048), 8192) if states.is_cuda else 128
+
+
 class _Lowering:
     """Settles the pending ones among `states`, which is [b, h, tiles of queries, tiles of keys]."""
 
@@ -59,7 +61,7 @@ class _Lowering:
         self.mask_mod, self.states, self.queries, self.keys = mask_mod, states, queries, keys
         self.usual_cuts = _USUAL_CUTS_IN_A_ROW * math.prod(states.shape[:-1])
         self.store = PatternStore(min(states.numel(), max(self.usual_cuts, _LEAST_ROOM)), states.device)
-        self.at_once = _TILES_AT_ONCE.get(states.device.type, 128)
+        self.at_once = _tiles_at_once(states)
 
     def settle(self, tiles: Tensor) -> None:
         """A tile stays pending if its pattern finds no room."""
@@ -161,5 +163,5 @@ def lower_block_mask(block_mask: Any) -> Lists:
     mask_mod, states = tiles_of(block_mask)
     lowering = _Lowering(mask_mod, states, *block_mask.seq_lengths)
     if states.is_cuda:  # counting the pending tiles first would be one more wait
-        lowering.settle(lowering.pending(min(states.numel(), max(lowering.usual_cuts, lowering.at_once))))
+        lowering.settle(lowering.pending(min(states.numel(), max(lowering.usual_cuts, 2048))))
     return lowering.finish()
