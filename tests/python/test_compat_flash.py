@@ -264,7 +264,7 @@ PACKED = (X[0], X[0], X[0], STARTS, STARTS, 4, 4)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fa2.flash_attn_varlen_func(*PACKED, block_table=STARTS), "block_table"),
+        (lambda: fa2.flash_attn_varlen_func(*PACKED, block_table=STARTS), "page_table is given"),
         (lambda: fa2.flash_attn_varlen_func(*PACKED[:4], None, 4, 4), "cu_seqlens_k"),
         (lambda: fa2.flash_attn_qkvpacked_func(X), r"qkv has shape \[1, 4, 2, 8\]. Pass \[batch, length, 3,"),
         (lambda: fa2.flash_attn_kvpacked_func(X, X[None]), "kv has shape"),
@@ -273,9 +273,7 @@ PACKED = (X[0], X[0], X[0], STARTS, STARTS, 4, 4)
         (lambda: fa3.flash_attn_func(X, X, X, k_descale=X), "k_descale"),
         (lambda: fa3.flash_attn_func(X, X, X, v_descale=X), "v_descale"),
         (lambda: fa3.flash_attn_func(*[X.to(torch.float8_e4m3fn)] * 3), "(?i)float8"),
-        (lambda: fa2.flash_attn_with_kvcache(X, X, X), "flash_attn_with_kvcache"),
-        (lambda: fa3._flash_attn_forward(X, X, X, page_table=STARTS), "page_table"),
-        (lambda: fa3._flash_attn_forward(X, X, X, X, X), "k_new"),
+        (lambda: fa3._flash_attn_forward(X, X, X, page_table=STARTS[None], cu_seqlens_k=STARTS), "cu_seqlens_k"),
         (lambda: fa3._flash_attn_backward(X, X, X, X, X, X[..., 0]), r"softmax_lse has shape \[1, 4, 2\]"),
         (lambda: fa3._flash_attn_backward(X, X, X, X, X, X[..., 0].mT, dk=X[0]), "dk has shape"),
         (lambda: fa2._flash_attn_backward(*[X] * 9, 0.1, 1.0, False, -1, -1, 0.0, None, False), "rng_state is None"),

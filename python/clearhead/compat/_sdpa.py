@@ -123,10 +123,10 @@ def varlen_attn(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> Any:
-    """Takes and returns what torch.nn.attention.varlen.varlen_attn does, except for a paged cache."""
-    if block_table is not None:
-        raise unsupported("block_table", block_table, "Gather the pages into packed keys and values.")
-    if cu_seq_k is None:
+    """Takes and returns what torch.nn.attention.varlen.varlen_attn does."""
+    if block_table is not None and seqused_k is None:
+        raise ValueError("clearhead: block_table is given without seqused_k. Pass each sequence's number of keys.")
+    if cu_seq_k is None and block_table is None:
         raise unsupported("cu_seq_k", cu_seq_k, "Pass cu_seq_q again if the keys are packed like the queries.")
     for name, tensor in (("query", query), ("key", key)):
         if isinstance(tensor, Tensor) and tensor.is_nested:
@@ -142,8 +142,9 @@ def varlen_attn(
         value,
         layout="thd",
         cu_seqlens_q=cu_seq_q,
-        cu_seqlens_kv=cu_seq_k,
+        cu_seqlens_kv=cu_seq_k if block_table is None else None,
         lengths_kv=seqused_k,
+        page_table=block_table,
         max_seqlen_hint=length_hint(queries=max_q, keys=max_k),
         window=window_size,
         scale=_number(scale),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ import clearhead
 from clearhead._call.arguments import seed_tensor
 from clearhead._call.types import real, wrong_type
 from clearhead._verify.oracle import Options, Oracle
-from clearhead.compat import _key_block
+from clearhead.compat import _key_block, _kv_cache
 from clearhead.compat._translate import length_hint, number, sequence_of_tokens, switch, unstack, unsupported, window_of
 
 __all__ = [
@@ -101,10 +101,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention over packed sequences, [tokens, heads, size]."""
-    _refuse_pages(block_table)
+    """Attention over packed sequences, [tokens, heads, size]. With block_table, k and v are a paged cache."""
     keywords = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     keywords |= _packing(cu_seqlens_q, cu_seqlens_k, length_hint(queries=max_seqlen_q, keys=max_seqlen_k))
+    if block_table is not None:
+        keywords |= {"cu_seqlens_kv": None, "lengths_kv": cu_seqlens_k.diff(), "page_table": block_table}
     return _attend(q, k, v, keywords, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 
 
@@ -151,12 +152,38 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, keywords, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 
 
-def flash_attn_with_kvcache(*arguments: Any, **keywords: Any) -> NoReturn:
-    """Programs import it beside the others, also where they never decode."""
-    raise ValueError(
-        "clearhead: flash_attn_with_kvcache is not supported. Write the new keys and values into the cache, and call "
-        "clearhead.attention with lengths_kv."
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the cache at cache_seqlens, and attends over it. num_splits=1 is deterministic."""
+    keywords = _keywords(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, num_splits == 1)
+    places = (cache_seqlens, block_table, cache_batch_idx, cache_leftpad)
+    q, k, v, of_cache = _kv_cache.prepare(
+        _kv_cache.Step(q, k_cache, v_cache, k, v, *places, rotary_cos=rotary_cos, rotary_sin=rotary_sin),
+        interleaved=bool(rotary_interleaved),
+        queries_advance=_kv_cache.follows_positions(keywords),
     )
+    if return_softmax_lse:
+        return _forward(q, k, v, keywords | of_cache, False)[:2]
+    return clearhead.attention(q, k, v, **keywords | of_cache)
 
 
 def _flash_attn_forward(
@@ -200,11 +227,15 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same for packed sequences. Unused rows are always zeros, and the planner chooses the split."""
-    _refuse_pages(block_table)
+    """The same for packed sequences. Unused rows are always zeros, and num_splits=1 is deterministic."""
     window = (window_size_left, window_size_right)
-    keywords = _keywords(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
+    keywords = _keywords(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, num_splits == 1)
     keywords |= _packing(cu_seqlens_q, cu_seqlens_k, length_hint(queries=max_seqlen_q, keys=max_seqlen_k))
+    if block_table is not None:
+        used = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+        step = _kv_cache.Step(q, k, v, None, None, used, block_table, None, leftpad_k, cu_seqlens_q)
+        q, k, v, of_cache = _kv_cache.prepare(step)
+        return _forward(q, k, v, keywords | of_cache | {"cu_seqlens_kv": None}, return_softmax)
     if leftpad_k is not None:
         k, v, seqused_k = _key_block.without_left_padding(k, v, cu_seqlens_k, seqused_k, leftpad_k)
     return _forward(q, k, v, keywords | {"lengths_kv": seqused_k}, return_softmax, (max_seqlen_q, max_seqlen_k))
@@ -281,11 +312,6 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 def _get_block_size_n(device: torch.device | str, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
     """How many keys share one scaling in the signed probabilities: all of a row's, up to the limit on tokens."""
     return 2**29
-
-
-def _refuse_pages(block_table: Tensor | None) -> None:
-    if block_table is not None:
-        raise unsupported("block_table", block_table, "Gather the pages into packed keys and values.")
 
 
 def _keywords(
@@ -376,7 +402,8 @@ def _causal_alibi_shift(q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Tenso
     """FlashAttention-2 measures causal ALiBi from the first key, not the diagonal. Only its log-sum-exp shows that."""
     slopes: Tensor = keywords["alibi_slopes"].to(torch.promote_types(q.dtype, torch.float32))
     if keywords["layout"] == "bshd":
-        return slopes[..., None] * torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)
+        ends = k.shape[1] if keywords.get("lengths_kv") is None else keywords["lengths_kv"].to(q.device)[:, None, None]
+        return slopes[..., None] * (torch.arange(-q.shape[1], 0, device=q.device) + ends)
     starts: Tensor = keywords["cu_seqlens_q"].to(q.device)
     keys: Tensor = _key_block.used_lengths(k, keywords["cu_seqlens_kv"], keywords.get("lengths_kv"))
     sequence = sequence_of_tokens(starts, len(q)).clamp(max=len(starts) - 2)

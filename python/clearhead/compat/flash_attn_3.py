@@ -1,6 +1,7 @@
 """FlashAttention-3's functions, with its arguments in its order.
 
-num_splits, pack_gqa, sm_margin and scheduler_metadata tune its kernels. Here the planner makes those choices.
+num_splits, pack_gqa, sm_margin and scheduler_metadata tune its kernels. Here the planner makes those choices, but over a
+cache num_splits=1 asks for a deterministic call.
 """
 
 import math
@@ -11,9 +12,8 @@ import torch
 from torch import Tensor
 
 import clearhead
-from clearhead.compat import _key_block
+from clearhead.compat import _key_block, _kv_cache
 from clearhead.compat._translate import length_hint, number, switch, unstack, unsupported, window_of
-from clearhead.compat.flash_attn import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_combine",
@@ -138,6 +138,47 @@ def flash_attn_varlen_func(
     return _attend(q, k, v, qv, keywords, switch(return_attn_probs))
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the cache at cache_seqlens, and attends over it. The LSE comes with two empty tensors."""
+    _refuse_fp8(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    keywords = _keywords(softmax_scale, causal, window_size, attention_chunk, softcap, num_splits == 1)
+    places = (cache_seqlens, page_table, cache_batch_idx, cache_leftpad, cu_seqlens_q, None, cu_seqlens_k_new)
+    step = _kv_cache.Step(q, k_cache, v_cache, k, v, *places, rotary_cos, rotary_sin, rotary_seqlens)
+    result = _attend_to_cache(step, qv, keywords, rotary_interleaved, bool(return_softmax_lse))
+    return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
+
+
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -203,24 +244,21 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns out, the log-sum-exp, and two empty tensors where the original has its splits' partial results."""
-    _refuse(
-        "Update and gather the cache first, and pass its lengths as seqused_k.",
-        k_new=k_new,
-        v_new=v_new,
-        cu_seqlens_k_new=cu_seqlens_k_new,
-        page_table=page_table,
-        kv_batch_idx=kv_batch_idx,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        seqlens_rotary=seqlens_rotary,
-    )
     _refuse_fp8(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    if leftpad_k is not None:
-        k, v, seqused_k = _key_block.without_left_padding(k, v, cu_seqlens_k, seqused_k, leftpad_k)
     keywords = _keywords(softmax_scale, causal, (window_size_left, window_size_right), attention_chunk, softcap, False)
-    keywords["max_seqlen_hint"] = length_hint(queries=max_seqlen_q, keys=max_seqlen_k)
-    keywords |= _placement(q, k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    out, lse = _attend(q, k, v, qv, keywords, True)
+    rotary = (rotary_cos, rotary_sin, seqlens_rotary)
+    if any(x is not None for x in (k_new, v_new, cu_seqlens_k_new, page_table, kv_batch_idx, *rotary)):
+        _refuse("A cache is [batch or pages, slots, heads, size]: pass seqused_k instead.", cu_seqlens_k=cu_seqlens_k)
+        places = (seqused_k, page_table, kv_batch_idx, leftpad_k, cu_seqlens_q, seqused_q, cu_seqlens_k_new)
+        step = _kv_cache.Step(q, k, v, k_new, v_new, *places, *rotary)
+        keywords["deterministic"] = num_splits == 1 or None
+        out, lse = _attend_to_cache(step, qv, keywords, rotary_interleaved, True)
+    else:
+        if leftpad_k is not None:
+            k, v, seqused_k = _key_block.without_left_padding(k, v, cu_seqlens_k, seqused_k, leftpad_k)
+        keywords["max_seqlen_hint"] = length_hint(queries=max_seqlen_q, keys=max_seqlen_k)
+        keywords |= _placement(q, k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+        out, lse = _attend(q, k, v, qv, keywords, True)
     return _key_block.written("out_", out_, out), lse, lse.new_empty(0), lse.new_empty(0)
 
 
@@ -312,10 +350,43 @@ def _packed(x: Tensor) -> Tensor:
     return x.flatten(0, 1) if isinstance(x, Tensor) and x.dim() == 4 else x
 
 
+def _check_qv(q: Tensor, v: Tensor, qv: Tensor) -> None:
+    if qv.shape != (*q.shape[:-1], v.shape[-1]):
+        raise ValueError(f"clearhead: qv has shape {list(qv.shape)}. Pass {[*q.shape[:-1], v.shape[-1]]}.")
+
+
+def _follows(second: Tensor, first: Tensor) -> bool:
+    """Whether two tensors are neighbouring columns of one."""
+    return (
+        not torch.compiler.is_compiling()
+        and (first.dtype, first.stride(), first.stride(-1)) == (second.dtype, second.stride(), 1)
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and first.storage_offset() + first.shape[-1] == second.storage_offset()
+    )
+
+
+def _attend_to_cache(
+    step: _kv_cache.Step, qv: Tensor | None, keywords: dict[str, Any], interleaved: bool, with_lse: bool
+) -> Any:
+    if qv is not None:
+        _check_qv(step.q, step.v_cache, qv)
+        _kv_cache.refuse_gradient("qv", qv)
+    advance = _kv_cache.follows_positions(keywords)
+    q, k, v, of_cache = _kv_cache.prepare(step, interleaved=bool(interleaved), queries_advance=advance)
+    if qv is not None:
+        q, joint = torch.cat([q, qv], -1), (*k.shape[:-1], k.shape[-1] + v.shape[-1])
+        if _follows(k, v):  # as latent attention keeps them
+            q, k = q.roll(v.shape[-1], -1), v.as_strided(joint, v.stride())
+        elif _follows(v, k):
+            k = k.as_strided(joint, k.stride())
+        else:
+            k = torch.cat([k, v], -1)
+    return clearhead.attention(q, k, v, **keywords, **of_cache, return_lse=with_lse)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, keywords: dict[str, Any], with_lse: bool) -> Any:
     if qv is not None:  # a score is q.k + qv.v
-        if qv.shape != (*q.shape[:-1], v.shape[-1]):
-            raise ValueError(f"clearhead: qv has shape {list(qv.shape)}. Pass {[*q.shape[:-1], v.shape[-1]]}.")
+        _check_qv(q, v, qv)
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     packed = keywords["layout"] == "thd"
     inputs = (_packed(q), _packed(k), _packed(v)) if packed else (q, k, v)

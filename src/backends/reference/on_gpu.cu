@@ -1,5 +1,6 @@
 // Runs each step as a kernel, with one thread for each job.
 #include "backends/gpu/check.hpp"
+#include "backends/reference/cache_update.hpp"
 #include "backends/reference/merge.hpp"
 #include "backends/reference/tangents.hpp"
 
@@ -7,6 +8,7 @@ namespace clearhead::detail::reference {
 namespace {
 
 constexpr int kThreads = 64;
+constexpr int kShares = 16;  // of a row, so that neighbouring threads fill a sector of memory
 constexpr int64_t kMaxBlocks = 1 << 20;
 
 template <class Step>
@@ -43,8 +45,11 @@ void tangents_on_gpu(const Params& params, const TangentTensors& tensors, const 
 }
 
 void merge_on_gpu(const Merge& merge, const Launch& launch) {
-  constexpr int kShares = 16;  // so that neighbouring threads fill a sector of memory
   merge_pass(merge, kShares, RunOnStream{static_cast<cudaStream_t>(launch.stream)});
+}
+
+void update_cache_on_gpu(const CacheUpdate& update, const Launch& launch) {
+  cache_update_pass(update, kShares, RunOnStream{static_cast<cudaStream_t>(launch.stream)});
 }
 
 }  // namespace clearhead::detail::reference

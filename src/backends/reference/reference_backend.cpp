@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "backends/backend.hpp"
+#include "backends/reference/cache_update.hpp"
 #include "backends/reference/merge.hpp"
 #include "backends/reference/tangents.hpp"
 #include "backends/tangent_kernels.hpp"
@@ -103,6 +104,14 @@ void reference::merge(const Merge& merge, const Launch& launch) {
     merge_pass(merge, 1, RunOnThreads{&launch});
   } else if constexpr (kRunsOnGpu) {
     merge_on_gpu(merge, launch);
+  }
+}
+
+void reference::update_cache(const CacheUpdate& update, const Launch& launch) {
+  if (!launch.machine.gpu) {
+    cache_update_pass(update, 1, RunOnThreads{&launch});
+  } else if constexpr (kRunsOnGpu) {
+    update_cache_on_gpu(update, launch);
   }
 }
 
