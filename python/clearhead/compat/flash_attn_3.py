@@ -1,7 +1,7 @@
 """FlashAttention-3's functions, with its arguments in its order.
 
-num_splits, pack_gqa, sm_margin and scheduler_metadata tune its kernels. Here the planner makes those choices, but over a
-cache num_splits=1 asks for a deterministic call.
+num_splits, pack_gqa, sm_margin and scheduler_metadata tune its kernels. Here the planner makes those choices, but over
+a cache num_splits=1 asks for a deterministic call.
 """
 
 import math

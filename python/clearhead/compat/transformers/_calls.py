@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from clearhead._call.torch_private import assert_async
-from clearhead.compat.transformers import _documents
+from clearhead.compat.transformers import _batching, _documents
 from clearhead.compat.transformers._traits import (
     NAME,
     has_own_attention,
@@ -137,6 +137,8 @@ def watch_forward(kind: Any) -> None:
         outer, config = current.call, getattr(self, "config", None)
         if not hasattr(config, "sub_configs") or (outer is None and not uses_us(config)):
             return stock(self, *args, **kwargs)
+        if _batching.is_step(kwargs) or _batching.thread.is_in_step:
+            return _batching.run_step(stock, self, *args, **kwargs)
         arguments = {names[i]: x for i, x in enumerate(args[: len(names)])} | kwargs
         call = _enter(config, arguments, outer, runs_encoder_and_decoder="decoder_input_ids" in names)
         current.call = call

@@ -8,6 +8,7 @@ from torch import Tensor
 import clearhead
 from clearhead.compat import _context_parallel
 from clearhead.compat._translate import length_hint, unsupported
+from clearhead.compat.transformers import _batching
 from clearhead.compat.transformers._documents import Documents
 from clearhead.compat.transformers._fitting import documents_of_layer, fitted, keeps_last_queries
 from clearhead.compat.transformers._pattern import Pattern, Shape
@@ -50,6 +51,10 @@ def attend(
     for name in _REFUSED:
         if others.get(name) is not None:
             raise unsupported(name, others[name], "Use another attn_implementation for this call.")
+    if _batching.thread.is_in_step:
+        given = others | {"position_bias": position_bias, "indices": indices, "sinks": sinks}
+        scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "deterministic": deterministic or None}
+        return _batching.attend(module, query, key, value, given, dropout=dropout, **scores), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learned queries, shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
+from clearhead.compat.transformers import _batching
 from clearhead.compat.transformers._caches import hide_earlier_documents, into_cache, into_empty_cache
 from clearhead.compat.transformers._calls import current
 from clearhead.compat.transformers._documents import token_positions
@@ -53,6 +54,8 @@ def build_mask(
     """A stock mask becomes attention's own options, and any other function a Mask."""
     call, request = current.call, current.request
     current.request = None
+    if _batching.thread.is_in_step:
+        return None
     if isinstance(attention_mask, Pattern):
         return attention_mask
     for_own_layers = has_own_attention(type(config).__module__)
