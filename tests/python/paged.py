@@ -146,4 +146,5 @@ class Paged:
         if self.table_memory == "columns":
             of_cache["page_table"] = of_cache["page_table"].T.contiguous().T
         keywords = {"layout": self.layout, **options, **of_queries, **of_cache}
-        return Call(in_memory(q, self.q_memory), k, v, keywords, grad_out=q.new_empty(0))
+        no_gradient = q.new_zeros(()).expand(*q.shape[:-1], v.shape[-1])
+        return Call(in_memory(q, self.q_memory), k, v, keywords, no_gradient)

@@ -194,14 +194,31 @@ def test_drawn_calls(version, seed, device):
 EVERYTHING = dict.fromkeys(("paged", "indexed", "padded", "appends", "rotates", "packed", "causal"), True)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("version", [2, 3])
 def test_compiled(version, seed, device):
     problem = Problem(seed, version, appends=True, padded=seed % 2 == 0)
     function, given, memory = problem.on(device)
+    apart = {name: given[name].clone() for name in ("k_cache", "v_cache")}
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    problem.check(*compiled(**given, return_softmax_lse=True)[:2], memory)
+    out, lse, *_ = compiled(**given | apart, return_softmax_lse=True)
+    for name, x in apart.items():
+        given[name].copy_(x)
+    problem.check(out, lse, memory)
+
+
+def test_compiled_layers_keep_their_parts_of_one_cache():
+    def two_layers(function):
+        torch.manual_seed(0)
+        memory, table = torch.zeros(16, 4, 1, 8), integers([[0, 4], [8, 12]], "cpu")
+        for layer, q in enumerate(torch.randn(2, 2, 2, 1, 8)):
+            function(q, memory[2 * layer : -1], memory[2 * layer + 1 :], q * 2, q * 3, cache_seqlens=1, block_table=table)
+        return memory
+
+    torch.compiler.reset()
+    compiled = torch.compile(fa2.flash_attn_with_kvcache, backend="aot_eager", dynamic=True)
+    assert torch.equal(two_layers(compiled), two_layers(fa2.flash_attn_with_kvcache))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,8 @@ pytest tests/python/test_row_invariance.py --backend hopper --draws 1000
 
 import itertools
 import math
+import runpy
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -190,3 +192,9 @@ def test_a_query_that_looks_ahead_needs_no_other_queries(case, target):
     sequences = Sequences(case.but(keys=(n, 5)), target)
     for begin, size in itertools.product((n - 1, n // 2 + 1), (None, 16)):
         sequences.check(Step((Piece(0, begin, n),), page_size=size))
+
+
+def test_the_example_trains_on_the_bits_that_it_generated(capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/generate_then_train.py"))
+    assert example["main"]() == 0
+    assert capsys.readouterr().out.count("  0 of 188,416 attention outputs differ") == 4

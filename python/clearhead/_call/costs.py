@@ -25,6 +25,12 @@ def scores(arguments: Arguments, ranks: int = 1) -> Any:
     """
     q, k, layout = arguments["q"], arguments["k"], arguments["layout"]
     heads = q.shape[layout.index("h")]
+    if (table := arguments["page_table"]) is not None:
+        starts, used = arguments["cu_seqlens_q"], arguments["lengths_kv"]
+        if _has_values(used) and (starts is None or _has_values(starts)):
+            queries = q.shape[layout.index("s")] if starts is None else starts.cpu().long().diff()
+            return heads * int((queries * used.cpu().long()).sum())
+        return q.numel() // q.shape[-1] * table.shape[1] * k.shape[1]
     if layout != "thd":
         return q.shape[layout.index("b")] * heads * q.shape[layout.index("s")] * k.shape[layout.index("s")] * ranks**2
     starts_q = arguments["cu_seqlens_q"]

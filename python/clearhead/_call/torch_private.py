@@ -151,6 +151,11 @@ def is_tracers_tensor(kind: type) -> bool:
     return kind.__module__.startswith("torch._subclasses")
 
 
+def share_a_base(first: Any, second: Any) -> bool:
+    """Whether two tensors are views of one, or one is a view of the other. Compiled code can ask too."""
+    return (first if first._base is None else first._base) is (second if second._base is None else second._base)
+
+
 def run_while_tracing(function: Any) -> None:
     """What torch.compiler.assume_constant_result does, without importing the compiler."""
     function._dynamo_marked_constant = True

@@ -32,6 +32,15 @@ def _used_rows_are_finite(x: Tensor, layout: str, starts: Tensor | None, lengths
     return bool(finite[_used_rows(finite.shape, starts, lengths)].all())
 
 
+def _used_slots_are_finite(cache: Tensor, table: Tensor, lengths: Tensor) -> bool:
+    """An entry outside the cache counts as finite, so that the call is captured."""
+    table, size = table.cpu().long(), cache.shape[1]
+    used = torch.arange(table.shape[1] * size).view(-1, size) < lengths.cpu()[:, None, None]
+    is_read = used[..., 0] & (table >= 0) & (table < len(cache))
+    finite = (cache.amax((2, 3)).isfinite() & cache.amin((2, 3)).isfinite()).cpu()
+    return bool(finite[table[is_read]][used[is_read]].all())
+
+
 def inputs_are_finite(arguments: Mapping[str, Any]) -> bool:
     """Of the operator's arguments. Padding may hold anything, and -inf is an ordinary bias or sink."""
     layout, queries = arguments["layout"], (arguments["cu_seqlens_q"], arguments["lengths_q"])
@@ -39,7 +48,10 @@ def inputs_are_finite(arguments: Mapping[str, Any]) -> bool:
     if layout == "thd" and keys[0] is None:
         keys = queries[0], queries[1] if keys[1] is None else keys[1]
     rows = {name: (arguments.get(name), layout, *queries) for name in ("q", "out", "grad_out")}
-    rows |= {name: (arguments[name], layout, *keys) for name in "kv"}
+    if (table := arguments["page_table"]) is None:
+        rows |= {name: (arguments[name], layout, *keys) for name in "kv"}
+    elif not all(_used_slots_are_finite(arguments[name], table, arguments["lengths_kv"]) for name in "kv"):
+        return False
     if (grad_lse := arguments.get("grad_lse")) is not None:
         rows["grad_lse"] = (grad_lse[..., None], "htd" if layout == "thd" else "bhsd", *queries)
     others = (arguments[name] for name in OPTIONAL_TENSORS)

@@ -26,12 +26,16 @@ _check: Callable[[summary.Kind, table.Arguments, Any], None] | None = None
 
 
 def _describe(arguments: table.Arguments) -> str:
-    q, k, v = (dict(zip(arguments["layout"], arguments[name].shape, strict=True)) for name in "qkv")
+    paged = arguments["page_table"] is not None
+    q = dict(zip(arguments["layout"], arguments["q"].shape, strict=True))
+    k, v = (dict(zip("bshd" if paged else arguments["layout"], arguments[name].shape, strict=True)) for name in "kv")
 
     def pair(first: int, second: int) -> str:
         return str(first) if first == second else f"{first}/{second}"
 
-    words = [_TYPES[arguments["q"].dtype], "packed" if "t" in q else f"batch {q['b']}, length {pair(q['s'], k['s'])}"]
+    words = [_TYPES[arguments["q"].dtype]]
+    words += ["packed" if "t" in q else f"batch {q['b']}, length {q['s'] if paged else pair(q['s'], k['s'])}"]
+    words += [f"pages of {k['s']}"] if paged else []
     words += [f"heads {pair(q['h'], k['h'])}", f"size {pair(q['d'], v['d'])}"]
     words += [name for name in _FEATURES if isinstance(arguments[name], Tensor) or arguments[name]]
     words += ["Mask"] * (lists_in(arguments) is not None)

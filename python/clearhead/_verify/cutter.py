@@ -41,12 +41,19 @@ class Cutter:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.options = options = Options.from_keywords(call.keywords)
-        self.heads, self.key_heads = (x.shape[options.layout.index("h")] for x in (call.q, call.k))
+        self.heads = call.q.shape[options.layout.index("h")]
         self.queries = _spans(call.q, options.layout, options.cu_seqlens_q, options.lengths_q)
-        self.keys = _spans(call.k, options.layout, *options.key_lengths())
+        if options.page_table is None:
+            self.key_heads = call.k.shape[options.layout.index("h")]
+            self.keys = _spans(call.k, options.layout, *options.key_lengths())
+        else:
+            self.key_heads, self.keys = call.k.shape[2], [(0, used) for used in call.keywords["lengths_kv"].tolist()]
+
+    def is_paged(self) -> bool:
+        return self.options.page_table is not None
 
     def padded_scores(self) -> int:
-        if self.options.layout == "thd":
+        if self.options.layout == "thd" or self.is_paged():
             rows, keys = (max((length for _, length in side), default=0) for side in (self.queries, self.keys))
         else:
             rows, keys = (x.shape[self.options.layout.index("s")] for x in (self.call.q, self.call.k))
@@ -66,7 +73,7 @@ class Cutter:
         return pieces
 
     def part(self, name: str, x: Tensor, piece: _Piece) -> Tensor:
-        """A view of an argument or a result. Those with rows and columns come as bshd."""
+        """A view of an argument or a result. Those with rows and columns come as bshd, and paged keys as a copy."""
         layout, sequence = self.options.layout, slice(piece.sequence, piece.sequence + 1)
         if name in ("sinks", "dsinks", "max_logit"):
             return x[piece.heads]
@@ -74,6 +81,9 @@ class Cutter:
             return _broadcast_part(x, sequence, piece.heads)
         if name in ("mask", "bias", "dbias"):
             return _broadcast_part(x, sequence, piece.heads, piece.rows, piece.keys)
+        if name in ("k", "v") and (table := self.options.page_table) is not None:
+            keys = torch.arange(piece.keys.start, piece.keys.stop, device=x.device)
+            return x[table[piece.sequence, keys // x.shape[1]], keys % x.shape[1], piece.key_heads][None]
         on_keys = name in ("k", "v", "dk", "dv")
         start = (self.keys if on_keys else self.queries)[piece.sequence][0]
         if name in ("lse", "grad_lse"):
@@ -98,7 +108,7 @@ class Cutter:
     def call_of(self, piece: _Piece) -> Call:
         call, options = self.call, self.options
         keywords: dict[str, Any] = call.keywords | dict.fromkeys(
-            ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
+            ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv", "page_table")
         )
         for name in ("mask", "bias", "alibi_slopes", "sinks"):
             if isinstance(keywords.get(name), Mask):
@@ -123,7 +133,9 @@ class Cutter:
         """What the results hold where no piece reaches."""
         call, layout = self.call, self.options.layout
         rows = [call.q.shape[layout.index(axis)] for axis in ("ht" if layout == "thd" else "bhs")]
-        shapes = {"out": call.grad_out.shape, "dq": call.q.shape, "dk": call.k.shape, "dv": call.v.shape}
+        shapes = {"out": call.grad_out.shape}
+        if not self.is_paged():
+            shapes |= {"dq": call.q.shape, "dk": call.k.shape, "dv": call.v.shape}
         for name in ("bias", "sinks"):
             if (x := call.keywords.get(name)) is not None and x.requires_grad:
                 shapes[f"d{name}"] = x.shape

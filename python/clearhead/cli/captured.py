@@ -68,7 +68,8 @@ def _needed_bytes(capture: CaptureFile) -> int:
     needed = math.prod(_out_shape(capture)) * _WORKING_BYTES
     for name, record in capture.tensors.items():
         needed += record.memory_bytes + record.stored_entries * _FILLING_BYTES
-        if name in DIFFERENTIABLE or name.startswith("grad_"):
+        is_cache = name in ("k", "v") and "page_table" in capture.tensors
+        if (name in DIFFERENTIABLE and not is_cache) or name.startswith("grad_"):
             needed += record.entries * _WORKING_BYTES
         elif name in LISTED:
             needed += record.entries * _LISTED_BYTES
@@ -95,6 +96,8 @@ def _rows_of(capture: CaptureFile, name: str) -> int:
 def _even_lengths(capture: CaptureFile, name: str) -> list[int]:
     """In place of lengths that a lost GPU took with it."""
     layout, entries = capture.record["options"].get("layout"), capture.tensors[name].entries
+    if name == "lengths_kv" and (table := capture.tensors.get("page_table")):
+        return [math.prod(table.shape[1:]) * math.prod(capture.tensors["k"].shape[1:2])] * entries
     rows = _rows_of(capture, "q" if name.endswith("q") else "k")
     if name.startswith("cu_"):
         return [rows * index // max(entries - 1, 1) for index in range(entries)]
@@ -110,7 +113,7 @@ def _listed(capture: CaptureFile, name: str) -> list[int]:
         return []
     if record.values is not None:
         return record.values
-    return [0] * record.entries if name in ("seed", "placements") else _even_lengths(capture, name)
+    return [0] * record.entries if name in ("seed", "placements", "page_table") else _even_lengths(capture, name)
 
 
 def lost_lists(capture: CaptureFile) -> list[str]:

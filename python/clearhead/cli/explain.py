@@ -84,14 +84,17 @@ def run(arguments: argparse.Namespace) -> int:
     }
     if lengths:  # a plan for meta tensors reads no values, so one for the CPU checks them
         stand_ins = (torch.empty(1).expand(x.shape) for x in (call.q, call.k, call.v))
-        clearhead.explain(*stand_ins, layout=problem.layout, backend="reference", **lengths)
-    with torch.set_grad_enabled(not arguments.inference):
-        q, k, v = (x.requires_grad_(not arguments.inference) for x in (call.q, call.k, call.v))
+        table = call.keywords.get("page_table")
+        first_page = None if table is None else torch.zeros(1, dtype=table.dtype).expand(table.shape)
+        clearhead.explain(*stand_ins, layout=problem.layout, backend="reference", page_table=first_page, **lengths)
+    trains = not arguments.inference and problem.page_size is None
+    with torch.set_grad_enabled(trains):
+        q, k, v = (x.requires_grad_(trains) for x in (call.q, call.k, call.v))
         options = call.keywords | lengths | {"backend": arguments.backend, "compiled": arguments.compiled}
         plan = explain_for(q, k, v, **where, **options)
 
     shapes = {name: list(x.shape) for name, x in zip("qkv", (q, k, v), strict=True)}
-    title = f"{'Inference' if arguments.inference else 'Training'} on {_title(where)}"
+    title = f"{'Training' if trains else 'Inference'} on {_title(where)}"
     described = f"{reports.listing(shapes)} in {problem.layout}, {problem.dtype}"
     report = reports.head("explain") | {"gpu": where["gpu"], "cudnn": where.get("cudnn")}
     report |= {"layout": problem.layout, "dtype": problem.dtype, "shapes": shapes, "plan": json.loads(plan.to_json())}

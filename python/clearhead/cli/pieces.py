@@ -16,7 +16,8 @@ def expected(call: Call, most_scores: int = MOST_SCORES) -> Expected:
     scores = cutter.padded_scores()
     if cutter.options.layout == "thd" and cutter.options.mask is not None:  # its booleans span the whole pack
         scores = max(scores, cutter.heads * len(call.q) * len(call.k))
-    if scores <= most_scores and "placements" not in call.keywords:
+    # A cache may be far larger than the part that a call reads.
+    if scores <= most_scores and "placements" not in call.keywords and not cutter.is_paged():
         return call.expected()
     whole = Expected(cutter.blank(), cutter.blank(), {})
     for name, x in whole.exact.items():
@@ -29,7 +30,7 @@ def expected(call: Call, most_scores: int = MOST_SCORES) -> Expected:
     for piece in pieces:
         with progress.step("pieces of the float64 answer"):
             for totals, parts in zip(whole, cutter.call_of(piece).expected(), strict=True):
-                for name, part in parts.items():
-                    total = cutter.part(name, totals[name], piece)
+                for name in parts.keys() & totals.keys():
+                    total, part = cutter.part(name, totals[name], piece), parts[name]
                     total.copy_(torch.maximum(total, part) if name in ("lse", "max_logit") else total + part)
     return whole

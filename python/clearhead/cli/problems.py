@@ -44,6 +44,7 @@ class Problem:
     cu_seqlens_kv: Integers | None = None
     lengths_q: Integers | None = None
     lengths_kv: Integers | None = None
+    page_size: int | None = None  # k and v are a cache, with room for `kv_seq` keys in each sequence
     causal: bool = False
     window: tuple[int, int] | None = None
     chunk: int | None = None
@@ -98,6 +99,18 @@ class Problem:
             indices = random_indices([*outer, lists, self.indices or 0], blocks, generator)
         return Mask.from_indices(indices.to(device), self.block)
 
+    def _paged(self, normal: Callable[[list[int]], Tensor], dims: Integers) -> tuple[Tensor, Tensor, Tensor]:
+        """k, v and a table that lists the pages backwards. Unused slots hold `padding`."""
+        assert self.page_size is not None
+        batch = self.batch if self.cu_seqlens_q is None else len(self.cu_seqlens_q) - 1
+        most = -(-(self.seq if self.kv_seq is None else self.kv_seq) // self.page_size)
+        k, v = (normal([batch, most * self.page_size, self.kv_heads or self.heads, dim]) for dim in dims)
+        for x in (k, v):
+            self.but(layout="bshd")._fill_padding(x, None, self.lengths_kv)
+        table = torch.arange(batch * most, dtype=torch.int32, device=k.device).flip(0).view(batch, most)
+        k, v = (x.view(batch * most, self.page_size, *x.shape[2:]).flip(0) for x in (k, v))
+        return k, v, table
+
     def build(self, device: str) -> Call:
         """Seeded random tensors, the same on every device. On "meta" they take no memory."""
         generator = torch.Generator().manual_seed(_SEED)
@@ -119,7 +132,7 @@ class Problem:
             tie_maxima(q, k, self.layout, self.tied)
         for x in (q, grad_out):
             self._fill_padding(x, self.cu_seqlens_q, self.lengths_q)
-        for x in (k, v):
+        for x in (k, v) if self.page_size is None else ():
             lengths = self.lengths_kv or (self.lengths_q if self.cu_seqlens_kv is None else None)
             self._fill_padding(x, self.cu_seqlens_kv or self.cu_seqlens_q, lengths)
         if self.fused:
@@ -129,6 +142,8 @@ class Problem:
         for name in ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv"):
             if (values := getattr(self, name)) is not None:
                 keywords[name] = torch.tensor(values, dtype=torch.int32, device=device)
+        if self.page_size is not None:
+            k, v, keywords["page_table"] = self._paged(normal, (self.dim, value_dim))
         if self.dropout:
             keywords["seed"] = _SEED
         if self.mask:
@@ -162,6 +177,7 @@ def _checks() -> dict[str, Problem]:
     pack = packed((130, 1, 0, 200, 37), heads=2, dim=64, causal=True)
     padded = dense.but(batch=3, lengths_q=(200, 17, 129), lengths_kv=(65, 200, 128))
     gaps = packed((140, 64, 40), 9, heads=2, dim=64, causal=True, lengths_q=(129, 64, 0))
+    cached = {"kv_seq": 1100, "heads": 4, "kv_heads": 1, "causal": True, "page_size": 16, "padding": math.nan}
     return {
         "dense": dense,
         "causal": causal,
@@ -185,6 +201,8 @@ def _checks() -> dict[str, Problem]:
         "packed": pack,
         "packed-d128": pack.but(dim=128, heads=4, kv_heads=1),
         "packed-cross": pack.but(causal=False, cu_seqlens_kv=running_totals((64, 90, 5, 129, 0)), kv_seq=288),
+        "paged-decoding": packed((1, 1, 1), dim=128, lengths_kv=(1100, 1, 130), **cached),
+        "paged-prefill": packed((130, 1, 0, 4), dim=64, lengths_kv=(200, 300, 9, 70), deterministic=True, **cached),
         "gaps": gaps,
         "padded": padded,
         "nan-in-gaps": gaps.but(padding=math.nan),

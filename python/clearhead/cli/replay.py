@@ -95,7 +95,11 @@ def _attempt(task: tuple[Path, Target]) -> tuple[Trial, bool]:
 def _plan(call: Call) -> clearhead.Plan:
     """With the lengths on the CPU, where they are checked."""
     lengths = {name: x.cpu() for name in LENGTHS if (x := call.keywords.get(name)) is not None}
-    return call.plan(**lengths)
+    plan = call.plan(**lengths)
+    if (table := call.keywords.get("page_table")) is not None and table.is_cuda:  # it must be where q is
+        q, k, v = (torch.empty((), dtype=x.dtype).expand(x.shape) for x in (call.q, call.k, call.v))
+        clearhead.explain(q, k, v, layout=call.keywords["layout"], page_table=table.cpu(), **lengths)
+    return plan
 
 
 def _conclusion(capture: CaptureFile) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,7 @@ def add_problem_flags(flags: Flags) -> None:
     _option(flags, "kv-seq", count, "N", "the keys' length (default: --seq)")
     _option(flags, "kv-lengths", integers, "LIST", "the packed keys' lengths (default: --lengths)")
     _option(flags, "cu-seqlens", integers, "LIST", "running totals from 0, in place of --lengths")
+    _option(flags, "page-size", count, "N", "the keys are in a cache with pages of this size; implies --inference")
     _option(flags, "align", one_of(("bottom_right", "top_left")), "CORNER", "bottom_right or top_left")
     _option(flags, "chunk", integer, "N", "attend within blocks of this many positions")
     _option(flags, "scale", number, "X", "multiplies the scores")
@@ -138,6 +140,15 @@ def _take_pack(given: dict[str, Any], arguments: argparse.Namespace) -> None:
         raise ValueError("the lengths add up to 2^31 or more; split the batch")
 
 
+def _take_cache(given: dict[str, Any], arguments: argparse.Namespace) -> None:
+    starts = given.pop("cu_seqlens_kv", given.get("cu_seqlens_q"))
+    if starts is None:
+        given["lengths_kv"] = (given.get("kv_seq", given["seq"]),) * given.get("batch", 1)
+    else:
+        given["lengths_kv"] = tuple(end - start for start, end in itertools.pairwise(starts))
+        given["kv_seq"] = arguments.kv_seq or max((1, *given["lengths_kv"]))
+
+
 def problem(arguments: argparse.Namespace) -> Problem:
     given = _given(arguments, Problem)
     is_packed = bool(arguments.lengths or arguments.cu_seqlens)
@@ -156,4 +167,6 @@ def problem(arguments: argparse.Namespace) -> Problem:
     elif given.get("layout") == "thd" or arguments.kv_lengths:
         raise ValueError("packed sequences need --lengths or --cu-seqlens")
     _require(given, "seq", "heads", "dim")
+    if "page_size" in given:
+        _take_cache(given, arguments)
     return Problem(**given)

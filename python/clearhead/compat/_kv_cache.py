@@ -5,15 +5,18 @@ One launch appends, rotates and works out the lengths, in src/torch/cache_operat
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from clearhead._call.operators import call, library
+from clearhead._call.torch_private import share_a_base
 from clearhead._call.types import wrong_type
 
 _UPDATE = torch.ops.clearhead._update_cache.default
+_ONE_TENSOR = "clearhead: k_cache and v_cache are views of one tensor. For fullgraph=True, allocate them apart."
 _NEEDS = (
     ("k", "v"),
     ("k", "cache_seqlens"),
@@ -117,6 +120,13 @@ def _as_tokens(x: Tensor, block_step: int, row_step: int) -> Tensor:
     return x.as_strided((count, 1, *x.shape[2:]), (unit, unit, *x.stride()[2:]))
 
 
+def _updater(k: Tensor, v: Tensor) -> Callable[..., Any]:
+    """A compiled graph that writes to overlapping inputs keeps their first offsets, and so another layer's cache."""
+    if torch.compiler.is_dynamo_compiling() and share_a_base(k, v):
+        return torch.compiler.disable(call, reason=_ONE_TENSOR)  # type: ignore[no-any-return]
+    return call
+
+
 def prepare(
     step: Step, *, interleaved: bool = True, queries_advance: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
@@ -132,7 +142,7 @@ def prepare(
         steps = _token_steps(k, v) if by_token else (1, 0)
         entries = most * k.shape[1] if by_token else most if new_table else 0
         values = (*step[:5], lengths, *step[6:], interleaved, queries_advance, entries, *steps)
-        rotated, lengths, derived = call(_UPDATE, *values)
+        rotated, lengths, derived = _updater(k, v)(_UPDATE, *values)
         q = q if step.rotary_cos is None else rotated
         table = derived if new_table else table
         if by_token:

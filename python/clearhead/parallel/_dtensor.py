@@ -133,6 +133,8 @@ def on_local_shards(attention: Callable[..., Any], q: Any, k: Any, v: Any, **key
     for name, x in (("k", k), ("v", v)):
         if not isinstance(x, DTensor):
             raise TypeError(f"clearhead: {name} is a {type(x).__name__}, but q is a DTensor. Pass three DTensors.")
+    if keywords.get("page_table") is not None:
+        raise ValueError("clearhead: page_table does not go with DTensors. Call attention on each rank's own cache.")
     check_dimensions(q, k, v, layout)
     sharding = _Sharding(q, layout)
     for name in OPTIONAL_TENSORS:
