@@ -45,7 +45,11 @@ def pack(texts: list[list[int]], spans: list[range], device: torch.device) -> tu
     """A span of each text, end to end: the tokens, their positions, and where each span starts."""
     tokens = [text[position] for text, span in zip(texts, spans, strict=True) for position in span]
     lists = tokens, [*itertools.chain(*spans)], [0, *itertools.accumulate(map(len, spans))]
-    return torch.tensor(lists[0], device=device), torch.tensor(lists[1], device=device), torch.tensor(lists[2], device=device)
+    return (
+        torch.tensor(lists[0], device=device),
+        torch.tensor(lists[1], device=device),
+        torch.tensor(lists[2], device=device),
+    )
 
 
 @torch.no_grad()
@@ -70,7 +74,9 @@ def generate(model: Model, texts: list[list[int]], device: torch.device) -> tupl
         return model(tokens, positions, attend)
 
     while any(len(text) < goal for text, goal in zip(texts, goals, strict=True)):
-        spans = [range(at, min(at + CHUNK, len(text), goal - 1)) for at, text, goal in zip(cached, texts, goals, strict=True)]
+        spans = [
+            range(at, min(at + CHUNK, len(text), goal - 1)) for at, text, goal in zip(cached, texts, goals, strict=True)
+        ]
         parts = (x.split([len(span) for span in spans]) for x in step(spans))
         for index, (span, logits, attended) in enumerate(zip(spans, *parts, strict=True)):
             cached[index] = span.stop
@@ -81,7 +87,9 @@ def generate(model: Model, texts: list[list[int]], device: torch.device) -> tupl
     return torch.cat(all_logits), torch.cat(all_attended)
 
 
-def train(model: Model, optimizer: torch.optim.Optimizer, texts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def train(
+    model: Model, optimizer: torch.optim.Optimizer, texts: list[list[int]], device: torch.device
+) -> tuple[Tensor, Tensor]:
     """One step that rewards sampled vowels. Returns what the model gave before it."""
     tokens, positions, starts = pack(texts, [range(len(text) - 1) for text in texts], device)
 

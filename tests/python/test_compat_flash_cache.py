@@ -213,7 +213,9 @@ def test_compiled_layers_keep_their_parts_of_one_cache():
         torch.manual_seed(0)
         memory, table = torch.zeros(16, 4, 1, 8), integers([[0, 4], [8, 12]], "cpu")
         for layer, q in enumerate(torch.randn(2, 2, 2, 1, 8)):
-            function(q, memory[2 * layer : -1], memory[2 * layer + 1 :], q * 2, q * 3, cache_seqlens=1, block_table=table)
+            function(
+                q, memory[2 * layer : -1], memory[2 * layer + 1 :], q * 2, q * 3, cache_seqlens=1, block_table=table
+            )
         return memory
 
     torch.compiler.reset()

@@ -187,7 +187,9 @@ def test_the_summary_and_the_check_of_a_run_take_pages():
 
 @pytest.mark.parametrize("queries", ["--lengths 1,130 --kv-lengths 4k,130", "--batch 2 --seq 1 --kv-seq 4k"])
 def test_the_explain_command_plans_a_paged_call(queries):
-    report = command("explain", *queries.split(), "--heads=4", "--dim=64", "--page-size=16", "--gpu=cpu", "--json").report
+    report = command(
+        "explain", *queries.split(), "--heads=4", "--dim=64", "--page-size=16", "--gpu=cpu", "--json"
+    ).report
     assert report["shapes"]["k"] == [512, 16, 4, 64]
     assert report["plan"]["kernels"] == {"forward": "cpu", "backward": None}
 

@@ -197,4 +197,4 @@ def test_a_query_that_looks_ahead_needs_no_other_queries(case, target):
 def test_the_example_trains_on_the_bits_that_it_generated(capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/generate_then_train.py"))
     assert example["main"]() == 0
-    assert capsys.readouterr().out.count("  0 of 188,416 attention outputs differ") == 4
+    assert capsys.readouterr().out.count("  0 of 194,560 attention outputs differ") == 4
