@@ -264,7 +264,7 @@ PACKED = (X[0], X[0], X[0], STARTS, STARTS, 4, 4)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fa2.flash_attn_varlen_func(*PACKED, block_table=STARTS), "page_table is given"),
+        (lambda: fa2.flash_attn_varlen_func(*PACKED, block_table=STARTS), "k_cache has shape"),
         (lambda: fa2.flash_attn_varlen_func(*PACKED[:4], None, 4, 4), "cu_seqlens_k"),
         (lambda: fa2.flash_attn_qkvpacked_func(X), r"qkv has shape \[1, 4, 2, 8\]. Pass \[batch, length, 3,"),
         (lambda: fa2.flash_attn_kvpacked_func(X, X[None]), "kv has shape"),

@@ -381,6 +381,18 @@ def test_the_private_forwards_take_what_the_public_function_does(device):
     problem.check(out.view(given["q"].shape), lse.unflatten(1, (BATCH, -1)).transpose(0, 1), memory)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v_cache", "rotary_cos"])
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_a_backward_raises(version, name):
+    problem = Problem(0, version, **EVERYTHING)
+    function, given, memory = problem.on("cpu")
+    given[name] = given[name].detach().requires_grad_()
+    out, lse, *_ = function(**given, return_softmax_lse=True)
+    problem.check(out.detach(), lse.detach(), memory)
+    with pytest.raises(RuntimeError, match=r"attention over a cache .* has no backward"):
+        out.mul_(2).sum().backward()
+
+
 X, TWO = torch.ones(2, 4, 2, 8), integers([0, 0], "cpu")
 NEW = {"k": X, "v": X, "cache_seqlens": 0}
 
@@ -407,9 +419,6 @@ NEW = {"k": X, "v": X, "cache_seqlens": 0}
         (NEW | {"page_table": TWO[None]}, r"the page table has shape \[1, 2\]"),
         (NEW | {"k_cache": X[0]}, r"k_cache has shape \[4, 2, 8\]"),
         (NEW | {"k_cache": X[:1], "v_cache": X[:1]}, "but q has 2 sequences"),
-        (NEW | {"q": X.clone().requires_grad_()}, "q requires a gradient"),
-        (NEW | {"k": X.clone().requires_grad_()}, "k requires a gradient"),
-        (NEW | {"qv": X.clone().requires_grad_()}, "qv requires a gradient"),
         (NEW | {"qv": X[0]}, "qv has shape"),
         (NEW | {"k_descale": X}, "k_descale"),
         ({"cache_leftpad": TWO, "v_cache": X.transpose(0, 1).contiguous().transpose(0, 1)}, "in the same order"),

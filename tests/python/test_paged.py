@@ -9,6 +9,7 @@ import pytest
 import torch
 from cases import MEMORY, assert_accurate, check, check_call, named, run
 from paged import CACHE_MEMORY, Paged
+from test_first_use import FAILED, set_variable  # noqa: F401
 from test_property import Draw
 from test_sanitizer import on_cpu
 
@@ -166,6 +167,18 @@ def test_small_case(case, gpu_target):
     results = {name: x.cpu() for name, x in run(call, gpu_target).items()}
     keywords = {name: on_cpu(x) for name, x in call.keywords.items()}
     assert_accurate(Call(*map(on_cpu, (call.q, call.k, call.v)), keywords, call.grad_out), results, case)
+
+
+@pytest.mark.backends("hopper", "ampere", "cpu")
+@named({"decode": DECODE, "mixed": MIXED.but(page_size=300, deterministic=True), "dense": SPECULATE.but(layout="bshd")})
+def test_the_check_on_first_use_tries_pages(case, target, set_variable):  # noqa: F811
+    call = case.build(target.device)
+    set_variable("CLEARHEAD_CHECK_KERNELS", "1")
+    plan = call.plan(backend=target.backend)
+    assert not [note for note in plan.notes if FAILED in note]
+    set_variable("CLEARHEAD_KERNEL_FAULT", plan.kernels["forward"].partition("/")[0])
+    plan = call.plan(policy=clearhead.Policy(prefer=target.backend))
+    assert FAILED in "".join([*plan.notes, *plan.rejected.values()])
 
 
 def spoil(call, fault):

@@ -6,7 +6,7 @@ One launch appends, rotates and works out the lengths, in src/torch/cache_operat
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -62,20 +62,30 @@ def _batch(step: Step) -> int:
     return step.q.shape[0] if step.cu_seqlens_q is None else step.cu_seqlens_q.numel() - 1
 
 
-def refuse_gradient(name: str, x: Tensor) -> None:
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"clearhead: {name} requires a gradient, and attention over a cache has no backward. Generate under "
-            "torch.no_grad(), and train with flash_attn_func or flash_attn_varlen_func."
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: Tensor) -> Any:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "clearhead: attention over a cache (flash_attn_with_kvcache, block_table or page_table) has no backward. "
+            "Train with flash_attn_func or flash_attn_varlen_func, on unpaged keys and values."
         )
+
+
+def forward_only(run: Callable[[], Any], *inputs: Any) -> Any:
+    """The originals also run on inputs that require a gradient, and then lose it. Here only a backward raises."""
+    if torch.is_grad_enabled() and (wanting := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]):
+        return _NoBackward.apply(run, *wanting)  # type: ignore[no-untyped-call]
+    return run()
 
 
 def _check(step: Step) -> None:
     """What the operator takes for granted, or would not see."""
     for place, (name, x) in enumerate(zip(Step._fields, step, strict=True)):
-        if isinstance(x, Tensor):
-            refuse_gradient(name, x)
-        elif (x is not None or place < 3) and name != "cache_seqlens":
+        if not isinstance(x, Tensor) and (x is not None or place < 3) and name != "cache_seqlens":
             raise wrong_type("the page table" if name == "table" else name, x, "a torch.Tensor")
     for name, x in (("k_cache", step.k_cache), ("v_cache", step.v_cache)):
         if x.dim() != 4:

@@ -105,7 +105,9 @@ def flash_attn_varlen_func(
     keywords = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     keywords |= _packing(cu_seqlens_q, cu_seqlens_k, length_hint(queries=max_seqlen_q, keys=max_seqlen_k))
     if block_table is not None:
-        keywords |= {"cu_seqlens_kv": None, "lengths_kv": cu_seqlens_k.diff(), "page_table": block_table}
+        step = _kv_cache.Step(q, k, v, None, None, cu_seqlens_k.diff(), block_table, cu_seqlens_q=cu_seqlens_q)
+        results = _attend_to_cache(step, keywords, bool(return_attn_probs))
+        return results[:3] if return_attn_probs else results
     return _attend(q, k, v, keywords, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 
 
@@ -176,14 +178,9 @@ def flash_attn_with_kvcache(
     """Writes k and v into the cache at cache_seqlens, and attends over it. num_splits=1 is deterministic."""
     keywords = _keywords(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, num_splits == 1)
     places = (cache_seqlens, block_table, cache_batch_idx, cache_leftpad)
-    q, k, v, of_cache = _kv_cache.prepare(
-        _kv_cache.Step(q, k_cache, v_cache, k, v, *places, rotary_cos=rotary_cos, rotary_sin=rotary_sin),
-        interleaved=bool(rotary_interleaved),
-        queries_advance=_kv_cache.follows_positions(keywords),
-    )
-    if return_softmax_lse:
-        return _forward(q, k, v, keywords | of_cache, False)[:2]
-    return clearhead.attention(q, k, v, **keywords | of_cache)
+    step = _kv_cache.Step(q, k_cache, v_cache, k, v, *places, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    results = _attend_to_cache(step, keywords, bool(return_softmax_lse), bool(rotary_interleaved))
+    return results[:2] if return_softmax_lse else results
 
 
 def _flash_attn_forward(
@@ -234,8 +231,7 @@ def _flash_attn_varlen_forward(
     if block_table is not None:
         used = cu_seqlens_k.diff() if seqused_k is None else seqused_k
         step = _kv_cache.Step(q, k, v, None, None, used, block_table, None, leftpad_k, cu_seqlens_q)
-        q, k, v, of_cache = _kv_cache.prepare(step)
-        return _forward(q, k, v, keywords | of_cache | {"cu_seqlens_kv": None}, return_softmax)
+        return _attend_to_cache(step, keywords, True)  # type: ignore[no-any-return]
     if leftpad_k is not None:
         k, v, seqused_k = _key_block.without_left_padding(k, v, cu_seqlens_k, seqused_k, leftpad_k)
     return _forward(q, k, v, keywords | {"lengths_kv": seqused_k}, return_softmax, (max_seqlen_q, max_seqlen_k))
@@ -348,6 +344,18 @@ def _attend(
     if with_probabilities:
         return _forward(q, k, v, keywords, True, longest)[:3]
     return clearhead.attention(q, k, v, **keywords)
+
+
+def _attend_to_cache(step: _kv_cache.Step, keywords: dict[str, Any], with_rest: bool, interleaved: bool = True) -> Any:
+    """The output, or all that the private forward returns."""
+
+    def run() -> Any:
+        advance = _kv_cache.follows_positions(keywords)
+        q, k, v, of_cache = _kv_cache.prepare(step, interleaved=interleaved, queries_advance=advance)
+        given = keywords | of_cache | {"cu_seqlens_kv": None}
+        return _forward(q, k, v, given, False) if with_rest else clearhead.attention(q, k, v, **given)
+
+    return _kv_cache.forward_only(run, *step)
 
 
 def _forward(

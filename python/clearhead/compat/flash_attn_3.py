@@ -365,23 +365,28 @@ def _follows(second: Tensor, first: Tensor) -> bool:
     )
 
 
+def _side_by_side(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries and the cache of keys whose product is q.k + qv.v."""
+    joint = (*k.shape[:-1], k.shape[-1] + v.shape[-1])
+    if _follows(k, v):  # as latent attention keeps them
+        return torch.cat([qv, q], -1), v.as_strided(joint, v.stride())
+    return torch.cat([q, qv], -1), k.as_strided(joint, k.stride()) if _follows(v, k) else torch.cat([k, v], -1)
+
+
 def _attend_to_cache(
     step: _kv_cache.Step, qv: Tensor | None, keywords: dict[str, Any], interleaved: bool, with_lse: bool
 ) -> Any:
     if qv is not None:
         _check_qv(step.q, step.v_cache, qv)
-        _kv_cache.refuse_gradient("qv", qv)
-    advance = _kv_cache.follows_positions(keywords)
-    q, k, v, of_cache = _kv_cache.prepare(step, interleaved=bool(interleaved), queries_advance=advance)
-    if qv is not None:
-        q, joint = torch.cat([q, qv], -1), (*k.shape[:-1], k.shape[-1] + v.shape[-1])
-        if _follows(k, v):  # as latent attention keeps them
-            q, k = q.roll(v.shape[-1], -1), v.as_strided(joint, v.stride())
-        elif _follows(v, k):
-            k = k.as_strided(joint, k.stride())
-        else:
-            k = torch.cat([k, v], -1)
-    return clearhead.attention(q, k, v, **keywords, **of_cache, return_lse=with_lse)
+
+    def run() -> Any:
+        advance = _kv_cache.follows_positions(keywords)
+        q, k, v, of_cache = _kv_cache.prepare(step, interleaved=bool(interleaved), queries_advance=advance)
+        if qv is not None:
+            q, k = _side_by_side(q, qv, k, v)
+        return clearhead.attention(q, k, v, **keywords, **of_cache, return_lse=with_lse)
+
+    return _kv_cache.forward_only(run, *step, qv)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, keywords: dict[str, Any], with_lse: bool) -> Any:

@@ -40,7 +40,7 @@ def run_step(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 # All layers' caches are overlapping views of one tensor, whose offsets a compiled graph that writes to them would fix.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, given: Mapping[str, Any], **options: Any) -> Tensor:
-    """From [1, heads, tokens, size] to [1, tokens, heads, size]. `given` has the keywords that `options` do not cover."""
+    """From [1, heads, tokens, size] to [1, tokens, heads, size]. `given` has the layer's other keywords."""
     if not is_step(given):
         raise ValueError(f"clearhead: {type(module).__name__} does not pass continuous batching's cache on. {_FIX}")
     for name in ("position_bias", "indices", "sinks"):
