@@ -63,6 +63,19 @@ def test_packed_queries_take_no_starts_for_the_keys():
         clearhead.attention(**arguments(CASE.but(layout="thd"), cu_seqlens_kv=torch.tensor([0, 40, 49])))
 
 
+def test_tangents_and_transforms_are_right_or_refused():
+    given = arguments(CASE.but(dtype=torch.float32))
+    q = given.pop("q")
+
+    def attend(q):
+        return clearhead.attention(q, **given)
+
+    for derivative in (torch.func.grad(lambda q: attend(q).sum()), lambda q: torch.func.jvp(attend, (q,), (q,))):
+        with pytest.raises(ValueError, match="page_table"):
+            derivative(q)
+    torch.testing.assert_close(torch.vmap(attend)(torch.stack([q, -q])), torch.stack([attend(q), attend(-q)]))
+
+
 def test_parameters_may_generate_without_a_graph():
     given = arguments(q=lambda x: x.requires_grad_(), sinks=torch.zeros(4, requires_grad=True))
     with torch.no_grad():

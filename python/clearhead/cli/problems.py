@@ -177,7 +177,7 @@ def _checks() -> dict[str, Problem]:
     pack = packed((130, 1, 0, 200, 37), heads=2, dim=64, causal=True)
     padded = dense.but(batch=3, lengths_q=(200, 17, 129), lengths_kv=(65, 200, 128))
     gaps = packed((140, 64, 40), 9, heads=2, dim=64, causal=True, lengths_q=(129, 64, 0))
-    cached = {"kv_seq": 1100, "heads": 4, "kv_heads": 1, "causal": True, "page_size": 16, "padding": math.nan}
+    paged = packed((1, 1, 1), kv_seq=1100, heads=4, kv_heads=1, dim=128, causal=True, page_size=16, padding=math.nan)
     return {
         "dense": dense,
         "causal": causal,
@@ -201,8 +201,8 @@ def _checks() -> dict[str, Problem]:
         "packed": pack,
         "packed-d128": pack.but(dim=128, heads=4, kv_heads=1),
         "packed-cross": pack.but(causal=False, cu_seqlens_kv=running_totals((64, 90, 5, 129, 0)), kv_seq=288),
-        "paged-decoding": packed((1, 1, 1), dim=128, lengths_kv=(1100, 1, 130), **cached),
-        "paged-prefill": packed((130, 1, 0, 4), dim=64, lengths_kv=(200, 300, 9, 70), deterministic=True, **cached),
+        "paged-decoding": paged.but(lengths_kv=(1100, 1, 130)),
+        "paged-prefill": paged.but(seq=134, cu_seqlens_q=(0, 130, 130, 134), lengths_kv=(200, 9, 300), deterministic=True),
         "gaps": gaps,
         "padded": padded,
         "nan-in-gaps": gaps.but(padding=math.nan),

@@ -352,7 +352,7 @@ def _attend_to_cache(step: _kv_cache.Step, keywords: dict[str, Any], with_rest: 
     def run() -> Any:
         advance = _kv_cache.follows_positions(keywords)
         q, k, v, of_cache = _kv_cache.prepare(step, interleaved=interleaved, queries_advance=advance)
-        given = keywords | of_cache | {"cu_seqlens_kv": None}
+        given: dict[str, Any] = keywords | of_cache | {"cu_seqlens_kv": None}
         return _forward(q, k, v, given, False) if with_rest else clearhead.attention(q, k, v, **given)
 
     return _kv_cache.forward_only(run, *step)

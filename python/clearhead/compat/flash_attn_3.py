@@ -357,7 +357,7 @@ def _check_qv(q: Tensor, v: Tensor, qv: Tensor) -> None:
 
 def _follows(second: Tensor, first: Tensor) -> bool:
     """Whether two tensors are neighbouring columns of one."""
-    return (
+    return bool(
         not torch.compiler.is_compiling()
         and (first.dtype, first.stride(), first.stride(-1)) == (second.dtype, second.stride(), 1)
         and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
