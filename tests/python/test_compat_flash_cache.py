@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from paged import Paged, integers
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from witness import assert_accurate, no_host_wait
 
@@ -391,6 +392,15 @@ def test_only_a_backward_raises(version, name):
     problem.check(out.detach(), lse.detach(), memory)
     with pytest.raises(RuntimeError, match=r"attention over a cache .* has no backward"):
         out.mul_(2).sum().backward()
+
+
+def test_a_tangent_is_refused_and_not_lost():
+    function, given, _ = Problem(0, 2, **EVERYTHING).on("cpu")
+    q = given.pop("q").contiguous()
+    with pytest.raises(ValueError, match="forward-mode AD"):
+        torch.func.jvp(lambda x: function(x, **given), (q,), (q,))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode AD"):
+        function(forward_ad.make_dual(q, q), **given)
 
 
 X, TWO = torch.ones(2, 4, 2, 8), integers([0, 0], "cpu")

@@ -42,7 +42,7 @@ def test_modules_and_metadata_come_and_go():
         package = importlib.import_module("flash_attn")
         assert package.__version__ == importlib.metadata.version("flash-attn") == "2.8.3"
         assert importlib.metadata.version("flash_attn_3") == "3.0.0"
-        assert callable(package.flash_attn_with_kvcache)
+        assert package.flash_attn_with_kvcache.__module__ == package.flash_attn_func.__module__
         for name, drop_in in (("flash_attn.flash_attn_interface", flash_attn), ("flash_attn_interface", flash_attn_3)):
             functions = dict(inspect.getmembers(drop_in, inspect.isfunction))
             assert functions.items() <= vars(importlib.import_module(name)).items()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import clearhead
+import clearhead.compat
 
 transformers = pytest.importorskip("transformers")
 
@@ -91,10 +92,13 @@ def test_requests_that_outgrow_the_block_table(blocks, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("graphs", [False, True])
-def test_half_precision_is_greedy_within_rounding(graphs):
+@pytest.mark.parametrize(("name", "graphs"), [("clearhead", False), ("clearhead", True), ("flash_attention_2", True)])
+def test_half_precision_is_greedy_within_rounding(name, graphs, calls):
     model = build("llama", "cuda").half()
-    texts = generate_batch(model, prompts(), use_cuda_graph=graphs)
+    with clearhead.compat.install(summary=False):
+        model.set_attn_implementation(name)
+        texts = generate_batch(model, prompts(), use_cuda_graph=graphs)
+    assert any(x.get("page_table") is not None for x in calls)
     logits = eager_logits(model.float(), prompts(), texts)
     chosen = logits.gather(-1, torch.tensor(texts, device="cuda")[..., None])[..., 0]
     assert (logits.amax(-1) - chosen).max() < 0.02 * logits.std()

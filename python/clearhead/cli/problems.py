@@ -202,7 +202,9 @@ def _checks() -> dict[str, Problem]:
         "packed-d128": pack.but(dim=128, heads=4, kv_heads=1),
         "packed-cross": pack.but(causal=False, cu_seqlens_kv=running_totals((64, 90, 5, 129, 0)), kv_seq=288),
         "paged-decoding": paged.but(lengths_kv=(1100, 1, 130)),
-        "paged-prefill": paged.but(seq=134, cu_seqlens_q=(0, 130, 130, 134), lengths_kv=(200, 9, 300), deterministic=True),
+        "paged-prefill": paged.but(
+            seq=134, cu_seqlens_q=(0, 130, 130, 134), lengths_kv=(200, 9, 300), deterministic=True
+        ),
         "gaps": gaps,
         "padded": padded,
         "nan-in-gaps": gaps.but(padding=math.nan),

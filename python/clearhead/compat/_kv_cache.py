@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from clearhead._call.observers import is_dual_level_open, is_torch_func_active
 from clearhead._call.operators import call, library
 from clearhead._call.torch_private import share_a_base
 from clearhead._call.types import wrong_type
@@ -77,6 +78,11 @@ class _NoBackward(torch.autograd.Function):
 
 def forward_only(run: Callable[[], Any], *inputs: Any) -> Any:
     """The originals also run on inputs that require a gradient, and then lose it. Here only a backward raises."""
+    if not torch.compiler.is_dynamo_compiling() and (is_torch_func_active() or is_dual_level_open()):
+        raise ValueError(
+            "clearhead: attention over a cache (flash_attn_with_kvcache, block_table or page_table) takes neither "
+            "torch.func nor forward-mode AD. Use flash_attn_func or flash_attn_varlen_func there."
+        )
     if torch.is_grad_enabled() and (wanting := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]):
         return _NoBackward.apply(run, *wanting)  # type: ignore[no-untyped-call]
     return run()
