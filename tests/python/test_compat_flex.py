@@ -16,7 +16,15 @@ from witness import assert_accurate, no_host_wait
 
 import clearhead
 from clearhead.compat import flex
-from clearhead.compat.flex import AuxRequest, BlockMask, and_masks, create_block_mask, create_mask, flex_attention
+from clearhead.compat.flex import (
+    AuxRequest,
+    BlockMask,
+    _in_graph,
+    and_masks,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
 
@@ -201,7 +209,7 @@ def test_new_masks_need_one_graph_and_one_wait_each(device):
         mask_mod = documents(device, share=share)
         blocks = create_block_mask(mask_mod, 2, None, LENGTH, LENGTH, device)
         attend(*tensors, block_mask=blocks)
-        with no_host_wait(device):
+        with no_host_wait(device), mock.patch.object(_in_graph, "_room", side_effect=AssertionError("counted again")):
             out = attend(*tensors, block_mask=blocks)
         assert_sees(out, tensors, mask_mod)
     assert counter.frame_count == 1
@@ -217,9 +225,14 @@ def test_lengths_that_change_under_the_compiler(device):
         assert_sees(out, tensors, causal)
 
 
-def test_inductor_with_masks_that_are_made_in_the_graph(device):
-    """Their lists may share one buffer, so the count of the first must not serve the second."""
+def test_a_count_is_not_trusted_within_one_run():
+    """Inductor may put the lists of two masks that it makes into one tensor, and notes no write."""
+    lists = [torch.zeros(1)]
+    tiles = [torch.ops.clearhead._pending_tiles(torch.arange(9) < count, lists, []) for count in (3, 7)]
+    assert [x.tolist() for x in tiles] == [[0, 1, 2], [0, 1, 2, 3, 4, 5, 6]]
 
+
+def test_masks_that_are_made_in_the_graph(device):
     def sparse(b, h, q, k):
         return (q + k) % 3 == 0
 
@@ -229,7 +242,7 @@ def test_inductor_with_masks_that_are_made_in_the_graph(device):
         return q
 
     tensors = [x.detach() for x in inputs(device)]
-    attend = torch.compile(two_layers, fullgraph=True)
+    attend = torch.compile(two_layers, fullgraph=True, backend="inductor" if device == "cuda" else "eager")
     for _ in range(2):
         torch.testing.assert_close(attend(*tensors), two_layers(*tensors))
 
@@ -240,6 +253,13 @@ def test_a_selective_checkpoint_sees_none_of_the_conversion(device):
     saving = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
     out = checkpoint(flex_attention, *tensors, block_mask=blocks, use_reentrant=False, context_fn=saving)
     assert_sees(out, tensors, mask_mod)
+
+
+def test_torch_func_and_then_plain_autograd():
+    tensors, mask_mod = inputs("cpu"), documents("cpu")
+    attend = functools.partial(flex_attention, block_mask=create_block_mask(mask_mod, 2, None, LENGTH, LENGTH, "cpu"))
+    found = torch.func.grad(lambda *x: attend(*x).square().sum())(*tensors)
+    torch.testing.assert_close(found, torch.autograd.grad(attend(*tensors).square().sum(), tensors[0])[0])
 
 
 def test_a_compiled_checkpoint(device):

@@ -1,13 +1,14 @@
 """Finds out all that a `mask_mod` depends on, by running it for one query and one key."""
 
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = (Number, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class Reads(TorchFunctionMode):
