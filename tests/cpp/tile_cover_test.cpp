@@ -16,7 +16,7 @@ constexpr Sequence kSequence{{0, kLength, kLength}, {0, kLength, kLength}, {}};
 class Covers : public testing::Test {
  protected:
   int draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
-  gpu::TileCover any_word() { return {draw(0, 1) * gpu::kTilesPerWord, 16 << draw(0, 3)}; }
+  gpu::TileCover any_word() { return {draw(0, 1) * gpu::kTilesPerWord, draw(4, 7)}; }
 
   /// Mostly of whole pieces, so that small tiles are whole and hidden too.
   uint64_t any_bits() {
@@ -30,7 +30,7 @@ class Covers : public testing::Test {
   template <class Sees>
   void expect_cover(const gpu::TileCover& cover, Range bounds, bool exact, Sees sees) {
     for (int bit = 0; bit < gpu::kTilesPerWord; ++bit) {
-      const Range tile = gpu::rows_of_tile(cover.first_tile + bit, cover.size);
+      const Range tile = gpu::rows_of_tile(cover.first_tile + bit, cover.size());
       int seen = 0;
       for (int index = tile.begin; index < tile.end; ++index) {
         seen += sees(index) ? 1 : 0;
@@ -38,7 +38,7 @@ class Covers : public testing::Test {
       }
       const bool covered = (cover.covered >> bit & 1U) != 0;
       ASSERT_EQ((cover.touched >> bit & 1U) != 0, seen > 0);
-      ASSERT_TRUE(exact ? covered == (seen == cover.size) : !covered || seen == cover.size);
+      ASSERT_TRUE(exact ? covered == (seen == cover.size()) : !covered || seen == cover.size());
       whole_tiles_ += covered ? 1 : 0;
     }
   }

@@ -49,7 +49,7 @@ __device__ __forceinline__ WorkItem find_work(const Params& params, const gpu::W
 __device__ __forceinline__ WorkItem find_masked_work(const Params& params, const gpu::WorkList& list,
                                                      const gpu::MaskedWork& work) {
   if (blockIdx.x >= work.counter->items) return {.index = -1};
-  const gpu::MaskedItem item = work.items[claim_item(work.in_order ? work.counter : nullptr)];
+  const gpu::MaskedItem item = work.item_at(claim_item(work.in_order ? work.counter : nullptr));
   const Sequence sequence = sequence_of(params, item.sequence);
   return {sequence, item.sequence, item.head, work.over_keys ? item.tile : list.tiles_of(sequence) - 1 - item.tile};
 }

@@ -64,8 +64,9 @@ __global__ void __launch_bounds__(kPackingThreads) pack_booleans(const __grid_co
 struct ClassifyingJob {
   Params params;
   MaskTiles tiles;
-  int heads;   // of the mask
-  int slices;  // blocks that share a line
+  int heads;            // of the mask
+  int slices;           // blocks that share a line
+  int member_step = 1;  // queries that have the same list need only one thread
 
   /// Whether a block takes a tile of keys. Ranges are listed by key, and all else by query.
   CLEARHEAD_HOST_DEVICE bool by_key() const { return params.mask_lists.ranges != nullptr; }
@@ -83,18 +84,19 @@ __device__ void record(const TileLines& lines, int number, int head, int tile, b
   if (cut) atomicOr(&line.bits[tile / kTilesPerWord].cut, bit);
 }
 
-/// The whole block calls this, with each warp's results. It gives the greatest of `high` and the least of `low` if
+/// The whole block calls this. It gives the greatest of `high` and the least of `low` if
 /// kNumbers, and otherwise the bits that any `high` has and those that every `low` has.
 template <bool kNumbers>
 __device__ uint2 gather(uint32_t high, uint32_t low) {
   __shared__ uint2 of_warps[kMembers / kWarpSize];
+  uint2 all = kNumbers ? uint2{__reduce_max_sync(kWholeWarp, high), __reduce_min_sync(kWholeWarp, low)}
+                       : uint2{__reduce_or_sync(kWholeWarp, high), __reduce_and_sync(kWholeWarp, low)};
+  if (blockDim.x == kWarpSize) return all;
   __syncthreads();
-  of_warps[threadIdx.x / kWarpSize] =
-      kNumbers ? uint2{__reduce_max_sync(kWholeWarp, high), __reduce_min_sync(kWholeWarp, low)}
-               : uint2{__reduce_or_sync(kWholeWarp, high), __reduce_and_sync(kWholeWarp, low)};
+  of_warps[threadIdx.x / kWarpSize] = all;
   __syncthreads();
-  uint2 all = of_warps[0];
-  for (const uint2 one : of_warps) {
+  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+    const uint2 one = of_warps[warp];
     all = kNumbers ? uint2{max(all.x, one.x), min(all.y, one.y)} : uint2{all.x | one.x, all.y & one.y};
   }
   return all;
@@ -118,7 +120,7 @@ __global__ void __launch_bounds__(kMembers) classify(const __grid_constant__ Cla
   if (tile < 0 || tile >= ceil_div(extent.length, own.numbers.rows())) return;
 
   const Range members = rows_of_tile(tile, own.numbers.rows());
-  const int member = lesser(members.begin + thread_index(), lesser(members.end, extent.length) - 1);
+  const int member = lesser(members.begin + thread_index() * job.member_step, lesser(members.end, extent.length) - 1);
   const Visibility visibility(params.band, sequence);
   const MaskView view(params.mask_lists, index, sequence, head);
   Range reach = by_key ? visibility.queries_of_any(members) : visibility.keys_of_any(members);
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kMembers) classify(const __grid_constant__ Cla
   const Range tiles = reach.tiles(other.numbers.rows());
   const Range words = tiles.tiles(kTilesPerWord);
   for (int word = words.begin + blockIdx.y; word < words.end; word += job.slices) {
-    TileCover cover{word * kTilesPerWord, other.numbers.rows()};
+    TileCover cover{word * kTilesPerWord, __ffs(other.numbers.rows()) - 1};
     if (by_key) {
       cover_by_ranges(cover, params.mask_lists, view, member);
     } else if (params.mask_lists.given()) {
@@ -205,8 +207,13 @@ void classify_tiles(const Params& params, const MaskTiles& tiles, const Launch& 
   ClassifyingJob job{params, tiles, params.queries.heads / tiles.of_queries.sharing_heads, 1};
   const int64_t lines = int64_t{tiles.lines(job.by_key()).numbers.count} * job.heads;
   const int words = ceil_div(tiles.lines(!job.by_key()).numbers.tiles, kTilesPerWord);
-  job.slices = static_cast<int>(lesser<int64_t>(greater<int64_t>(enough_blocks / lines, 1), words));
-  classify<<<dim3(static_cast<unsigned>(lines), job.slices), kMembers, 0, stream>>>(job);
+  const int members = tiles.lines(job.by_key()).numbers.rows();
+  const MaskLists& lists = params.mask_lists;
+  if (lists.blocks != nullptr && lists.cuts == nullptr) job.member_step = lesser(lists.block_queries, members);
+  const int threads = round_up(ceil_div(members - 1, job.member_step) + 1, kWarpSize);
+  job.slices =
+      static_cast<int>(lesser<int64_t>(greater<int64_t>(enough_blocks * kMembers / threads / lines, 1), words));
+  classify<<<dim3(static_cast<unsigned>(lines), job.slices), threads, 0, stream>>>(job);
   check(cudaGetLastError(), "classifying the mask's tiles");
 }
 

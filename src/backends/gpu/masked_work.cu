@@ -16,11 +16,14 @@ constexpr int kStarts = 64;
 constexpr int kItemSteps = 2;
 
 /// A tile is split into pieces of at least this part of a block's time, and of at least this many steps.
-constexpr int kPiecesPerBlock = 3;
+constexpr int kPiecesPerBlock = 4;
 constexpr int kShortestPiece = 8;
 
 /// An item starts at least this many times its own length before the end, since moving it delays others.
-constexpr float kMargin = 2;
+constexpr float kMargin = 1.3F;
+
+/// Under a band, each tile's line ends this many tiles after that of the one before, at most.
+constexpr int kBandSlope = 8;
 
 struct Job {
   Params params;
@@ -37,6 +40,7 @@ class Orderer {
     Scan<int64_t>::TempStorage costs;
     Scan<int>::TempStorage chains;
     unsigned long long total;
+    unsigned long long in_band;
     int next_place[kStarts];
     int by_warp[kWarps][kStarts];
     int slots;
@@ -47,7 +51,7 @@ class Orderer {
 
   __device__ void run() {
     if (threadIdx.x < kStarts) shared_.next_place[threadIdx.x] = 0;
-    if (threadIdx.x == 0) shared_.total = shared_.slots = 0;
+    if (threadIdx.x == 0) shared_.total = shared_.in_band = shared_.slots = 0;
     cudaTriggerProgrammaticLaunchCompletion();
     cudaGridDependencySynchronize();
     count_ = block_checks_lengths(params_) ? work_.units * lines_.numbers.count : 0;
@@ -62,7 +66,8 @@ class Orderer {
     if (work_.in_order) keep_order();
     count_starts();
     place_items();
-    if (threadIdx.x == 0) *work_.counter = {{shared_.next_place[kStarts - 1], 0, 0}, shared_.slots};
+    const int items = shared_.next_place[kStarts - 1] * (work_.over_keys ? 1 : work_.unit_heads);
+    if (threadIdx.x == 0) *work_.counter = {{items, 0, 0}, shared_.slots, 2 * shared_.in_band > shared_.total};
   }
 
  private:
@@ -74,7 +79,6 @@ class Orderer {
 
   __device__ int items_of(const MaskedEntry& entry) const {
     if (entry.sequence < 0) return 0;
-    if (!work_.over_keys) return work_.unit_heads;
     return work_.most_slots != 0 && entry.steps >= 2 * piece_ ? entry.steps / piece_ : 1;
   }
 
@@ -88,6 +92,7 @@ class Orderer {
     const Side& side = work_.over_keys ? params_.keys : params_.queries;
     const int run = lesser(lines_.sharing_heads, work_.unit_heads);
     int64_t cost = 0;
+    int64_t in_band = 0;
     for (int index = threadIdx.x; index < count_; index += kThreads) {
       MaskedEntry entry{};
       for (int member = 0; member < work_.unit_heads; member += run)
@@ -99,9 +104,24 @@ class Orderer {
       if (entry.tile >= ceil_div(extent.length, lines_.numbers.rows())) entry.sequence = -1;
       work_.entries[index] = entry;
       cost += cost_of(entry);
+      if (work_.over_keys && work_.unit_heads > 1 && entry.tile > 0) {
+        const int rise = summary_of(index, 0).end - summary_of(index - 1, 0).end;
+        if (rise > 0 && rise <= kBandSlope) in_band += cost_of(entry);
+      }
     }
-    cost = reduce_lanes<1, kWarpSize>(cost, [](int64_t a, int64_t b) { return a + b; });
-    if (lane_index() == 0) atomicAdd(&shared_.total, static_cast<unsigned long long>(cost));
+    add_up(shared_.total, cost);
+    add_up(shared_.in_band, in_band);
+  }
+
+  __device__ static void add_up(unsigned long long& total, int64_t own) {
+    own = reduce_lanes<1, kWarpSize>(own, [](int64_t a, int64_t b) { return a + b; });
+    if (lane_index() == 0) atomicAdd(&total, static_cast<unsigned long long>(own));
+  }
+
+  /// Lengths are rounded up to a power of two. So a unit's neighbouring tiles move together, and still share the cache.
+  __device__ float latest_start(const MaskedEntry& entry) const {
+    const int items = work_.over_keys ? greater(items_of(entry), 1) : work_.unit_heads;
+    return time_ - kMargin * time_ * exp2f(ceilf(__log2f(__fdividef(cost_of(entry), items * time_))));
   }
 
   __device__ void choose_starts() const {
@@ -111,9 +131,8 @@ class Orderer {
       int64_t earlier;
       int64_t round;
       Scan<int64_t>(shared_.costs).ExclusiveSum(cost_of(entry), earlier, round);
-      const float natural = static_cast<float>(before + earlier) / work_.blocks;
-      const float latest = time_ - kMargin * cost_of(entry) / greater(items_of(entry), 1);
-      const auto start = static_cast<int>(fminf(natural, latest) / time_ * kStarts);
+      const float natural = __fdividef(static_cast<float>(before + earlier), work_.blocks);
+      const auto start = static_cast<int>(__fdividef(fminf(natural, latest_start(entry)), time_) * kStarts);
       if (index < count_) work_.starts[index] = lesser(greater(start, 0), kStarts - 1);
       before += round;
       __syncthreads();
@@ -182,12 +201,13 @@ class Orderer {
 
       for (int own = lane_index(); own < kStarts; own += kWarpSize) shared_.by_warp[warp][own] = 0;
       __syncwarp();
-      atomicAdd(&shared_.by_warp[warp][start], items);
+      const uint32_t peers = __match_any_sync(kWholeWarp, start);
+      const uint32_t earlier = peers & ((1U << lane_index()) - 1);
       int place = 0;
-      for (int lane = 0; lane < kWarpSize; ++lane) {
-        const int other_items = __shfl_sync(kWholeWarp, items, lane);
-        if (__shfl_sync(kWholeWarp, start, lane) == start && lane < lane_index()) place += other_items;
+      for (int bit = 0; __any_sync(kWholeWarp, items >> bit != 0); ++bit) {
+        place += __popc(earlier & __ballot_sync(kWholeWarp, items >> bit & 1)) << bit;
       }
+      if (peers >> lane_index() == 1) shared_.by_warp[warp][start] = place + items;
       __syncthreads();
       if (threadIdx.x < kStarts) {
         int next = shared_.next_place[threadIdx.x];
@@ -207,7 +227,7 @@ class Orderer {
 
   __device__ void write_items(MaskedItem* items, int index, const MaskedEntry& entry, int count) const {
     const int unit = unit_of(index);
-    const bool split = work_.over_keys && count > 1;
+    const bool split = count > 1;
     const int first_slot = split ? atomicAdd(&shared_.slots, count) : -1;
     for (int n = 0; n < count; ++n) {
       MaskedItem item{entry.sequence, unit, entry.tile, -1, {0, entry.steps}};
@@ -216,9 +236,6 @@ class Orderer {
         item.steps = {static_cast<int>(int64_t{entry.steps} * n / count),
                       static_cast<int>(int64_t{entry.steps} * (n + 1) / count)};
         work_.splits[item.slot] = {entry.sequence, unit, entry.tile, n == 0 ? count : 0};
-      } else if (!work_.over_keys) {
-        item.head = unit * work_.unit_heads + n;
-        item.steps.end = summary_of(index, n).count;
       }
       items[n] = item;
     }
@@ -252,7 +269,7 @@ MaskedWork place_masked_work(const Params& params, const MaskTiles& tiles, Maske
   }
   work.most_items = entries * (work.over_keys ? 1 : work.unit_heads) + work.most_slots;
   work.counter = workspace.take<MaskedCounter>(1);
-  work.items = workspace.take<MaskedItem>(work.most_items);
+  work.items = workspace.take<MaskedItem>(entries + work.most_slots);
   work.entries = workspace.take<MaskedEntry>(entries);
   work.starts = workspace.take<std::uint8_t>(entries);
   work.splits = workspace.take<SplitTile>(work.most_slots);

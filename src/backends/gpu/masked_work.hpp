@@ -9,16 +9,16 @@
 
 namespace clearhead::detail::gpu {
 
-struct MaskedItem {
+struct alignas(8) MaskedItem {
   int sequence;
   int head;  // the unit for a tile of keys, and the query head for a tile of queries
   int tile;
   int slot;     // of a split tile's partial sums, or -1
-  Range steps;  // among the line's seen tiles, from the last to the first, once for each of the item's heads
+  Range steps;  // for a tile of keys: among its seen tiles, each counted once for each head
 };
 
 /// One tile of one unit.
-struct MaskedEntry {
+struct alignas(16) MaskedEntry {
   int sequence;  // -1 for an unused number
   int tile;
   int steps;
@@ -35,6 +35,7 @@ struct SplitTile {
 
 struct MaskedCounter : WorkCounter {
   int slots;
+  int head_by_head;  // see hopper::QuerySteps; most of the work lies in a band
 };
 
 struct MaskedWork {
@@ -50,6 +51,14 @@ struct MaskedWork {
   MaskedEntry* entries = nullptr;  // [units, numbers]
   std::uint8_t* starts = nullptr;  // likewise; when each should start, in parts of the whole time
   SplitTile* splits = nullptr;
+
+  /// The heads of a tile of queries share one element of `items`.
+  CLEARHEAD_HOST_DEVICE MaskedItem item_at(int number) const {
+    if (over_keys) return items[number];
+    MaskedItem item = items[number / unit_heads];
+    item.head = item.head * unit_heads + number % unit_heads;
+    return item;
+  }
 };
 
 /// `work` arrives with its first four members set.

@@ -8,28 +8,30 @@ namespace clearhead::detail::gpu {
 /// Of one word's tiles, those that a member sees some of, and those that it sees all of.
 struct TileCover {
   int first_tile;
-  int size;  // of a tile
+  int shift;  // a tile's size is two to this power
   uint32_t touched = 0;
   uint32_t covered = 0;
 
-  CLEARHEAD_HOST_DEVICE Range window() const { return {first_tile * size, (first_tile + kTilesPerWord) * size}; }
+  CLEARHEAD_HOST_DEVICE int size() const { return 1 << shift; }
+  CLEARHEAD_HOST_DEVICE Range window() const { return {first_tile << shift, (first_tile + kTilesPerWord) << shift}; }
 
   CLEARHEAD_HOST_DEVICE uint32_t bits_of(Range tiles) const {
     return static_cast<uint32_t>(bits_between(tiles.begin, tiles.end, first_tile));
   }
 
   CLEARHEAD_HOST_DEVICE void add(Range seen) {
-    touched |= bits_of(seen.tiles(size));
-    covered |= bits_of(tiles_inside(seen, size));
+    if (seen.empty()) return;
+    touched |= bits_of({seen.begin >> shift, (seen.end + size() - 1) >> shift});
+    covered |= bits_of({(seen.begin + size() - 1) >> shift, seen.end >> shift});
   }
 
   /// The kPatternSize indices from `first` on, a multiple of that inside the window.
   CLEARHEAD_HOST_DEVICE void add(int first, uint64_t low, uint64_t high) {
-    const uint64_t field = bits_between(0, size, 0);
-    for (int offset = 0; offset < MaskLists::kPatternSize; offset += size) {
+    const uint64_t field = bits_between(0, size(), 0);
+    for (int offset = 0; offset < MaskLists::kPatternSize; offset += size()) {
       const uint64_t own = (offset < 64 ? low : high) >> offset % 64 & field;
-      const uint64_t other = size > 64 ? high : own;
-      const uint32_t bit = 1U << ((first + offset) / size - first_tile);
+      const uint64_t other = size() > 64 ? high : own;
+      const uint32_t bit = 1U << (((first + offset) >> shift) - first_tile);
       touched |= (own | other) != 0 ? bit : 0;
       covered |= (own & other) == field ? bit : 0;
     }

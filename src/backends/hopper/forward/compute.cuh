@@ -108,9 +108,9 @@ __device__ __forceinline__ void compute_paired(Shared& shared, const ForwardArgu
   do {
     const WorkItem& item = shared.items[n];
     const bool has_rows = agreed(item.tile * Shared::kQueries + group * kGroupRows < item.sequence.queries.length);
+    rows.open_item(n);
     output = {};
     shared.q_ring.wait(n);
-    rows.open_item(n);
 
     do {
       rows.await_keys(step);

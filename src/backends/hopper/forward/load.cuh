@@ -76,16 +76,16 @@ __device__ __forceinline__ void load_values(Shared& shared, const ForwardArgumen
   }
 }
 
-/// The probe's answer arrives with the item's queries.
 template <class Shared>
 __device__ __forceinline__ void probe_values_and_load_bias(Shared& shared, const ForwardArguments& arguments,
                                                            bool loads_bias) {
   uint32_t steps = 0;
   for (uint32_t n = 0; shared.items.wait_dozing(n); ++n) {
     WorkItem& item = shared.items.items[shared.items.ring.slot(n)];
-    const bool offset = values_share_offset<typename Shared::T>(arguments.params, item, Shared::kKeys);
+    const bool offset =
+        values_share_offset<typename Shared::T, Shared::kValueDim>(arguments.params, item, Shared::kKeys);
     if (lane_index() == 0) item.sums_rounded = offset;
-    shared.q_ring.acquire(n).warp_arrives();
+    shared.probed[shared.items.ring.slot(n)].warp_arrives();
 
     if constexpr (Shared::kGeneral) {
       if (loads_bias) {

@@ -11,20 +11,19 @@
 namespace clearhead::detail::hopper {
 
 /// A whole warp calls this. Each lane compares eight columns of two rows, and together they cover all columns.
-template <class T>
+template <class T, int kValueDim>
 __device__ __forceinline__ bool values_share_offset(const Params& params, const WorkItem& item, int tile_keys) {
   constexpr float kSharedEnergy = 0.3F;  // an offset of two thirds of the spread, and five times this sample's noise
   const int first = item.streamed.begin * tile_keys;
   const int count = lesser(item.streamed.end * tile_keys, item.sequence.keys.length) - first;
   if (agreed(count <= 0)) return false;
 
-  const int lane = lane_index();
-  const int row = static_cast<int>(static_cast<uint64_t>(count) * lane / 32);
+  const int column = lesser(lane_index() % (kValueDim / 8) * 8, params.value_dim - 8);
+  const auto key_head = item.head / params.group();
+  const T* values = params.v.at<T>(item.index, key_head, item.sequence.keys.start + first) + column;
+  const auto read = [&](int row) { return __ldcg(reinterpret_cast<const uint4*>(values + row * params.v.row_stride)); };
+  const auto row = static_cast<int>(__umulhi(count, threadIdx.x << 27U));
   const int other = row + count / 32 + 1;
-  const auto read = [&](int index) {
-    const T* values = params.v.at<T>(item.index, item.head / params.group(), item.sequence.keys.start + first + index);
-    return __ldcg(reinterpret_cast<const uint4*>(values) + lane % (params.value_dim / 8));
-  };
   const uint4 a = read(row);
   const uint4 b = read(other < count ? other : 0);
   float excess = 0;

@@ -43,14 +43,16 @@ struct ForwardShared {
   Ring<kStages> v_ring;
   Ring<1> bias_ring[kGroups];
   Barrier first_queries_landed;
+  Barrier probed[ItemQueue::kSlots];  // an item has its sums_rounded
 
   __device__ __forceinline__ void init(bool loads_bias) {
     items.init(kComputeWarps + 3);
     if constexpr (takes_masks(kVariant)) steps.init(loads_bias ? 3 : 2);
-    q_ring.init(1 + kWarpArrivals, kComputeWarps);
+    q_ring.init(1, kComputeWarps);
     k_ring.init(1 + kWarpArrivals, kComputeWarps);
     v_ring.init(1, kComputeWarps);
     first_queries_landed.init(kWarpArrivals);
+    for (Barrier& barrier : probed) barrier.init(kWarpArrivals);
     for (int group = 0; group < kGroups; ++group) bias_ring[group].init(1, 4);
   }
 

@@ -17,12 +17,12 @@ __device__ __forceinline__ FinishedRow<float> with_sink(const FinishedRow<float>
 /// whether the reference was good enough, and if not the step is taken again.
 class RunningSoftmax {
  public:
-  __device__ __forceinline__ void reset(bool sums_rounded) {
+  __device__ __forceinline__ void reset() {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       reference_[h] = -kInfinity<float>;
       sum_[h] = 0;
-      rounded_sum_[h] = sums_rounded ? 0 : NAN;
+      rounded_sum_[h] = 0;
     }
     unsettled_ = true;
   }
@@ -51,6 +51,10 @@ class RunningSoftmax {
   __device__ __forceinline__ bool try_update(Fragment<kColumns>& scores, Change change, Keep keep) {
     unsettled_ = !add_exponentials(scores, false, change, keep);
     return !unsettled_;
+  }
+
+  __device__ __forceinline__ void drop_rounded_sums() {
+    rounded_sum_[0] = rounded_sum_[1] = NAN;
   }
 
   /// Whether each step's weights also go to add_rounded; see probe.cuh.

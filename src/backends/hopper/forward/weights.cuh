@@ -23,7 +23,9 @@ class ForwardRows {
   __device__ __forceinline__ bool item_ended() const { return last_; }
 
   __device__ __forceinline__ void open_item(uint32_t n) {
-    softmax_.reset(shared_.items[n].sums_rounded);
+    softmax_.reset();
+    if (ptx::mbarrier_test_wait_parity(&probed(n).state, n / ItemQueue::kSlots & 1U) && !shared_.items[n].sums_rounded)
+      softmax_.drop_rounded_sums();
     if (kGeneral) slope_ = alibi_slope(arguments_.params, shared_.items[n].index, shared_.items[n].head, unit_);
     if (drops<Shared::kVariant>(arguments_)) draw_query_words(shared_.items[n]);
   }
@@ -89,11 +91,11 @@ class ForwardRows {
 
     // The sum of the rounded weights is that before dropout too.
     const bool dropout = drops<Shared::kVariant>(arguments_);
-    if (dropout && !softmax_.sums_rounded()) {
+    if (dropout && !sums_rounded(n)) {
       return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
     }
     const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
-    if (dropout || softmax_.sums_rounded()) {
+    if (dropout || sums_rounded(n)) {
       softmax_.template add_rounded<T>(weights);
       if (dropout) drop(weights, shared_.notes_of(step));
     }
@@ -106,6 +108,19 @@ class ForwardRows {
   }
 
  private:
+  __device__ __forceinline__ Barrier& probed(uint32_t n) const {
+    return shared_.probed[shared_.items.ring.slot(n)];
+  }
+
+  /// Waits for the probe as late as can be, since it reads from global memory.
+  __device__ __forceinline__ bool sums_rounded(uint32_t n) {
+    if (!softmax_.sums_rounded()) return false;
+    probed(n).wait(n / ItemQueue::kSlots);
+    if (agreed(shared_.items[n].sums_rounded)) return true;
+    softmax_.drop_rounded_sums();
+    return false;
+  }
+
   __device__ __forceinline__ ScoreBlock<false, kKeys> score_block(uint32_t n, uint32_t step) const {
     const WorkItem& item = shared_.items[n];
     return {arguments_, item, item.head, item.tile * Shared::kQueries + group_ * kGroupRows,

@@ -34,7 +34,7 @@ class MaskedPlanner {
     const int number = next_number(*mask_.work.counter);
     if (agreed(number >= count)) return false;
     if (lane_index() == 0) {
-      const gpu::MaskedItem listed = mask_.work.items[number];
+      const gpu::MaskedItem listed = mask_.work.item_at(number);
       item.index = listed.sequence;
       item.head = listed.head;
       item.tile = listed.tile;
@@ -42,14 +42,23 @@ class MaskedPlanner {
       item.steps = listed.steps;
       item.sequence = sequence_of(arguments_.params, item.index);
       find_steps(item, arguments_.params.band, {kQueries, kKeys}, kOverKeys);
-      if (!kOverKeys) item.streamed = line_of(item, item.head).summary->span();
+      if (kOverKeys) {
+        item.run = mask_.work.counter->head_by_head != 0
+                       ? 1
+                       : lesser(mask_.tiles.of_keys.sharing_heads, mask_.work.unit_heads);
+      } else {
+        const gpu::LineSummary line = *line_of(item, item.head).summary;
+        item.streamed = line.span();
+        item.steps = {0, line.count};
+      }
     }
     return true;
   }
 
-  /// How many of an item's heads take each tile in a row.
-  __device__ __forceinline__ int run_of_heads() const {
-    return kOverKeys ? lesser(mask_.tiles.of_keys.sharing_heads, mask_.work.unit_heads) : 1;
+  __device__ __forceinline__ static int run_of_heads(const WorkItem& item) { return kOverKeys ? item.run : 1; }
+
+  __device__ __forceinline__ static Corner corner(const WorkItem& item, int tile) {
+    return {(kOverKeys ? tile : item.tile) * kQueries, (kOverKeys ? item.tile : tile) * kKeys};
   }
 
   __device__ __forceinline__ void plan(const WorkItem& item) {
@@ -65,7 +74,7 @@ class MaskedPlanner {
 #pragma unroll 1
     for (int number = 0; agreed(number < item.steps.end);) {
       if (agreed(word < 0)) {
-        head += run_of_heads();
+        head += run_of_heads(item);
         word = last_word(item, head);
         continue;
       }
@@ -82,25 +91,26 @@ class MaskedPlanner {
   /// Each lane works out the step of one tile. `number` counts the steps of the item's whole line.
   __device__ __forceinline__ void plan_word(const WorkItem& item, int head, int word, gpu::TileBits bits, int& number) {
     Step own{word * gpu::kTilesPerWord + lane_index(), head, 0, 0};
+    int pattern = MaskLists::kWhole;
     if ((bits.seen >> lane_index() & 1U) != 0) {
       own.flags = hiding_flags(item, own.tile) | ((bits.cut >> lane_index() & 1U) != 0 ? Step::kMasked : 0U);
       complete_(own, item);
+      if (own.is(Step::kMasked)) pattern = pattern_at(arguments_.params.mask_lists, item, head, corner(item, own.tile));
     }
 #pragma unroll 1
     for (uint32_t left = bits.seen; agreed(left != 0); left ^= 1U << (31 - __clz(left))) {
       const int lane = 31 - __clz(left);
       const bool cut = agreed(lane_index() == lane && own.is(Step::kMasked));
 #pragma unroll 1
-      for (int member = 0; member < run_of_heads(); ++member) {
+      for (int member = 0; member < run_of_heads(item); ++member) {
         if (agreed(number++ < item.steps.begin)) continue;
         queue_.reserve(planned_);
         if (cut && agreed(member > 0 && number > item.steps.begin + 1)) {
           repeat_bits();
         } else if (cut) {
-          const int tile = own.tile - lane_index() + lane;
           write_visible_bits<kOverKeys, kQueries, kKeys>(bits_of_step<kSquares>(mask_, planned_), arguments_, item,
-                                                         own.head, (kOverKeys ? tile : item.tile) * kQueries,
-                                                         (kOverKeys ? item.tile : tile) * kKeys);
+                                                         own.head, corner(item, own.tile - lane_index() + lane),
+                                                         __shfl_sync(kWholeWarp, pattern, lane));
         }
         const bool last = agreed(number == item.steps.end);
         queue_.push(planned_++, {own.tile, own.head + member, own.rank, own.flags | (last ? Step::kLast : 0U)}, lane);

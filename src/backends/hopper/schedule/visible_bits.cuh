@@ -91,10 +91,27 @@ __device__ __forceinline__ void write_square(uint32_t* square, bool by_rows, Bit
   reinterpret_cast<uint4*>(square)[lane] = {parts[0], parts[1], parts[2], parts[3]};
 }
 
+/// A tile's first query and key.
+struct Corner {
+  int query;
+  int key;
+};
+
+/// The pattern that holds a tile, if any. No tile lies in two.
+__device__ __forceinline__ int pattern_at(const MaskLists& lists, const WorkItem& item, int head, Corner corner) {
+  int pattern = MaskLists::kWhole;
+  if (lists.cuts == nullptr) return pattern;
+  MaskView(lists, item.index, item.sequence, head)
+      .for_each_block(corner.query, {corner.key, corner.key + 1}, [&](Range /*keys*/, int cut) { pattern = cut; });
+  return pattern;
+}
+
 /// A whole warp writes the bits of the step's tile at this corner. With kTransposed, a fragment's rows are keys.
 template <bool kTransposed, int kQueries, int kKeys>
 __device__ __forceinline__ void write_visible_bits(uint32_t* words, const CommonArguments& arguments,
-                                                   const WorkItem& item, int head, int first_query, int first_key) {
+                                                   const WorkItem& item, int head, Corner corner, int pattern) {
+  const int first_query = corner.query;
+  const int first_key = corner.key;
   constexpr int kAcross = (kTransposed ? kQueries : kKeys) / kGroupRows;
   const auto for_each_square = [&](bool by_key, auto bits_at) {
 #pragma unroll 1
@@ -111,8 +128,9 @@ __device__ __forceinline__ void write_visible_bits(uint32_t* words, const Common
   };
 
   const MaskLists& lists = arguments.params.mask_lists;
-  const MaskView view(lists, item.index, item.sequence, head);
-  if (view.by_key()) {
+  const auto view_of_item = [&] { return MaskView(lists, item.index, item.sequence, head); };
+  if (lists.ranges != nullptr) {
+    const MaskView view = view_of_item();
     for_each_square(true, [&](uint64_t(&lines)[2], int key, int other_key, int query) {
       lines[0] = lines[1] = 0;
 #pragma unroll 1
@@ -125,19 +143,14 @@ __device__ __forceinline__ void write_visible_bits(uint32_t* words, const Common
     return;
   }
 
-  // Booleans and patterns are rows of bits, and a tile lies inside one pattern.
-  const gpu::PackedBooleans& booleans = arguments.mask.tiles.booleans;
-  const uint64_t* corner = nullptr;
-  if (!lists.given()) {
-    corner = booleans.at(item.index, head, first_key) + int64_t{first_query} * booleans.query_stride;
-  } else if (lists.cuts != nullptr) {
-    view.for_each_block(first_query, {first_key, first_key + 1}, [&](Range /*keys*/, int cut) {
-      if (view.is_pattern(cut)) corner = view.pattern_row(cut, first_query) + first_key / 64 % 2;
-    });
-  }
-  if (agreed(corner != nullptr)) {
+  // Booleans and patterns are rows of bits.
+  if (!lists.given() || agreed(view_of_item().is_pattern(pattern))) {
+    const gpu::PackedBooleans& booleans = arguments.mask.tiles.booleans;
+    const uint64_t* start =
+        lists.given() ? view_of_item().pattern_row(pattern, first_query) + first_key / 64 % 2
+                      : booleans.at(item.index, head, first_key) + int64_t{first_query} * booleans.query_stride;
     for_each_square(false, [&](uint64_t(&lines)[2], int query, int other_query, int key) {
-      const uint64_t* column = corner + (key - first_key) / 64 * (lists.given() ? 1 : booleans.key_stride);
+      const uint64_t* column = start + (key - first_key) / 64 * (lists.given() ? 1 : booleans.key_stride);
       const int stride = lists.given() ? 2 : booleans.query_stride;
       lines[0] = column[(query - first_query) * stride];
       lines[1] = column[(other_query - first_query) * stride];
@@ -148,7 +161,7 @@ __device__ __forceinline__ void write_visible_bits(uint32_t* words, const Common
 #pragma unroll 1
     for (int turn = 0; turn < 2; ++turn) {
       lines[0] = lines[1];
-      lines[1] = view.keys_of(turn == 0 ? query : other_query, key);
+      lines[1] = view_of_item().keys_of(turn == 0 ? query : other_query, key);
     }
   });
 }
