@@ -51,7 +51,7 @@ def test_long_and_uneven_lines(gpu_target, heads, ranges_of, deterministic):
         assert_same(run(call, gpu_target), run(call, gpu_target))
 
 
-MANY = Case(pack=(300, 0, 17, 129, 700, 1) * 12, tail=5, heads=12, kv_heads=6)
+MANY = Case(pack=(150, 0, 17, 129, 270, 1) * 10, tail=5, heads=16, kv_heads=8)
 CROWDED = {
     "ranges": MANY.but(mask=Pattern("ranges", "scattered", "1g", entries=2)),
     "ranges-deterministic": MANY.but(mask=Pattern("ranges", "scattered", "1h"), deterministic=True, dim=128),
