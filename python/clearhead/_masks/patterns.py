@@ -13,7 +13,7 @@ _ODD = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 def as_bits(seen: Tensor) -> Tensor:
     """Each 64 booleans of the last dimension as an int64, the first in its lowest bit."""
     if torch.compiler.is_compiling():  # Inductor fuses this sum, and in PyTorch 2.11 cannot view booleans as bytes
-        return (seen.unflatten(-1, (-1, 64)).long() << torch.arange(64, device=seen.device)).sum(-1)
+        return torch.sum(seen.unflatten(-1, (-1, 64)).long() << torch.arange(64, device=seen.device), -1)
     eights = seen.contiguous().view(torch.uint8).view(torch.int64)
     # The product has byte i's lowest bit in bit 56 + i.
     return ((eights * 0x0102040810204080) >> 56).to(torch.uint8).view(torch.int64)

@@ -51,6 +51,8 @@ def attend(
     for name in _REFUSED:
         if others.get(name) is not None:
             raise unsupported(name, others[name], "Use another attn_implementation for this call.")
+    if isinstance(attention_mask, Pattern) and attention_mask.indices is not None:
+        indices = attention_mask.indices  # some models pass their lists both ways, and some only this way
     if _batching.thread.is_in_step:
         given = others | {"position_bias": position_bias, "indices": indices, "sinks": sinks}
         scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "deterministic": deterministic or None}
@@ -67,9 +69,9 @@ def attend(
         attention_mask = attention_mask.as_edited()
     if isinstance(attention_mask, Pattern) and attention_mask.appended is not None:
         attention_mask = with_appended_keys(attention_mask)
+        indices = attention_mask.indices if isinstance(attention_mask, Pattern) else indices
     if isinstance(attention_mask, Pattern):
         pattern = fitted(attention_mask, shape, others)
-        indices = indices if pattern.indices is None else pattern.indices  # a model may pass its lists both ways
     elif attention_mask is None:
         causal = is_causal_without_mask(module) if is_causal is None else bool(is_causal)
         window = (sliding_window - 1, sliding_window - 1) if isinstance(sliding_window, int) else sliding_window
