@@ -177,3 +177,13 @@ def test_no_mask_is_spread_from_the_lists():
     with mock.patch.object(transformers.masking_utils, "build_selection_mask", side_effect=AssertionError):
         actual = results(subject.ours, "clearhead", run)
     assert_agree(actual, results(subject.eager, "eager", run), share=1e-3)
+
+
+def test_continuous_batching_refuses_lists_that_come_as_the_mask():
+    from clearhead.compat.transformers import _batching
+    from clearhead.compat.transformers._pattern import Pattern
+
+    q, lists = torch.zeros(1, 1, 4, 16), Pattern((1, 1, 4, 4), torch.float32, torch.device("cpu"), causal=False)
+    lists.indices = torch.zeros(1, 1, 4, 1).long()
+    with mock.patch.object(_batching.thread, "is_in_step", True), pytest.raises(ValueError, match="batching, indices"):
+        transformers.AttentionInterface()["clearhead"](torch.nn.Module(), q, q, q, lists, write_index=None)
