@@ -37,6 +37,7 @@ class Case:
     tokens: int = 4096
     heads: int = 16
     dtype: str = "bfloat16"
+    padding: str | None = None  # a "mask" or a "bias" that hides each sequence's last 100 keys
     backend: str | None = None
     with_peers: bool = True
 
@@ -46,16 +47,24 @@ class Case:
         return [torch.randn(shape, device=device, dtype=getattr(torch, self.dtype)) for _ in range(3)]
 
     def ours(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out: Tensor = clearhead.attention(q, k, v, layout="bhsd", causal=self.causal, backend=self.backend)
+        padding: dict[str, Any] = {self.padding: padding_of(self, q.device, q.dtype)} if self.padding else {}
+        out: Tensor = clearhead.attention(q, k, v, layout="bhsd", causal=self.causal, backend=self.backend, **padding)
         return out
 
     def math(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        padding = padding_of(self, q.device, q.dtype) if self.padding else None
         with sdpa_kernel(SDPBackend.MATH):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, padding, is_causal=self.causal)
 
     def peer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out: Tensor = importlib.import_module(f"{PEER}.jvp_attention").JVPAttn.fwd_dual(q, k, v, causal=self.causal)
         return out
+
+
+@functools.cache
+def padding_of(case: Case, device: torch.device, dtype: torch.dtype) -> Tensor:
+    keeps = torch.arange(case.tokens, device=device)[None] < case.tokens - 100
+    return keeps if case.padding == "mask" else keeps.to(dtype).log()
 
 
 CASES = {
@@ -64,6 +73,8 @@ CASES = {
         "d64-causal": Case(64, causal=True),
         "d128": Case(128),
         "d128-causal": Case(128, causal=True),
+        "d128-mask": Case(128, padding="mask", with_peers=False),
+        "d128-bias": Case(128, padding="bias", with_peers=False),
         "d128-ampere": Case(128, backend="ampere", with_peers=False),
         "d256": Case(256, batch=2, with_peers=False),
         "d64-float32": Case(64, batch=1, dtype="float32", with_peers=False),
@@ -90,6 +101,11 @@ def penalty(attend: Attend, inputs: Tensors) -> Tensors:
     return torch.autograd.grad(gradients, leaves, [x.detach() for x in gradients])
 
 
+def penalty_by_sequence(attend: Attend, inputs: Tensors) -> Tensors:
+    """Returns the last sequence's. The math kernel needs over 10 GiB for each, and one fills a GPU."""
+    return [penalty(attend, sequence) for sequence in zip(*(x.split(1) for x in inputs), strict=True)][-1]
+
+
 def error_of(results: Tensors, exact: Tensors) -> float:
     """The largest of the results' relative errors, in the last head of the last sequence."""
     errors = [float((x[-1:, -1:] - right).norm() / right.norm()) for x, right in zip(results, exact, strict=True)]
@@ -105,7 +121,7 @@ def measure(case: Case, timer: Timer) -> dict[str, Any]:
     }
     slow: dict[str, Callable[[], Any]] = {}
     if case.with_peers:
-        slow["math_penalty"] = functools.partial(penalty, case.math, inputs)
+        slow["math_penalty"] = functools.partial(penalty_by_sequence, case.math, inputs)
         if timer.device == "cpu":
             slow["math_tangent"] = functools.partial(tangent, case.math, inputs, directions)
         elif importlib.util.find_spec(PEER):

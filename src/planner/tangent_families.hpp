@@ -12,6 +12,6 @@ struct TangentChoice {
 };
 
 /// The first family of the chosen backend that takes the problem. Throws std::invalid_argument if there is none.
-TangentChoice choose_tangent_kernels(const Situation& situation, const Choice& choice, TangentOf of);
+TangentChoice choose_tangent_kernels(const Situation& situation, const Choice& choice, const TangentTensors& tensors);
 
 }  // namespace clearhead::detail

@@ -10,7 +10,7 @@
 namespace clearhead::detail::runtime {
 
 void Call::run(TangentTensors tensors, Resources& resources) const {
-  const TangentChoice chosen = choose_tangent_kernels(situation(), choice_, tensors.of);
+  const TangentChoice chosen = choose_tangent_kernels(situation(), choice_, tensors);
   const bool forward_apart = tensors.of == TangentOf::forward && !chosen.writes_forward;
   if (forward_apart) run(std::exchange(tensors.forward, {}), resources);
 

@@ -140,13 +140,15 @@ class Derivatives:
         return Expected({"dv": exact["out"][:0]} | exact, unfused, self.plain.may_be_nonzero)
 
 
-def check(case, target, ways=WAYS, moving=None, description=""):
-    derivatives = Derivatives(case.build(target.device), case.seed, moving, case.grad_memory)
+def check_derivatives(derivatives, target, ways=WAYS, description=""):
     for way in ways:
         with poisoned_allocations():
             results = derivatives.take(way, backend=target.backend)
         verdicts = derivatives.call.judge(results, derivatives.expected(way))
         if faults := [verdict.fault for verdict in verdicts.values() if verdict.fault]:
-            pytest.fail(
-                "\n".join([f"{way.__name__}:", *faults, f"{case}, moving {moving}", description]), pytrace=False
-            )
+            pytest.fail("\n".join([f"{way.__name__}:", *faults, description]), pytrace=False)
+
+
+def check(case, target, ways=WAYS, moving=None, description=""):
+    derivatives = Derivatives(case.build(target.device), case.seed, moving, case.grad_memory)
+    check_derivatives(derivatives, target, ways, f"{case}, moving {moving}\n{description}")

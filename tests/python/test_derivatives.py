@@ -10,6 +10,7 @@ from directions import (
     WAYS,
     Derivatives,
     check,
+    check_derivatives,
     forward_over_forward,
     forward_over_reverse,
     reverse_over_forward,
@@ -54,6 +55,10 @@ LADDER = {
     "bias": PLAIN.but(batch=2, bias="1hqk", causal=True),
     "bias-of-keys": PLAIN.but(batch=2, bias="b11k"),
     "bias-of-queries": PLAIN.but(batch=2, bias="1hq1", sinks=torch.float32, grad_lse=True),
+    "constant-bias": PLAIN.but(batch=2, bias="b1qk", bias_grad=False, lengths_q=(200, 9), lengths_kv=(70, 330)),
+    "float-bias-of-keys": PLAIN.but(bias="b11k", bias_grad=False, bias_dtype=torch.float32, dim=128),
+    "alibi": PLAIN.but(alibi="h", causal=True, dtype=torch.float16, dropout=0.1),
+    "capped-mask": PLAIN.but(softcap=30.0, mask="b1qk", dim=128, heads=4, kv_heads=2),
     "mask": PLAIN.but(mask="1hqk", mask_block=128),
     "ranges": PLAIN.but(mask=Pattern("ranges", "documents", "1h")),
     "indices": PLAIN.but(mask=Pattern("indices", "scattered", "1h", entries=7)),
@@ -127,6 +132,15 @@ def test_deterministic_calls_repeat_their_bits(case, target):
     assert all(torch.equal(first[name], second[name]) for name in first)
     out = derivatives.take(reverse_over_forward, backend=target.backend)["out"]
     assert torch.equal(out, derivatives.call.run(backend=target.backend)["out"])
+
+
+@FUSED
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.bfloat16).min, -torch.inf])
+def test_a_bias_may_serve_as_a_mask(hidden, target):
+    call = PLAIN.but(bias="11qk", bias_grad=False).build(target.device)
+    call.keywords["bias"][..., :140] = hidden
+    call.keywords["bias"][..., 100:, 200:] = hidden
+    check_derivatives(Derivatives(call), target)
 
 
 @FUSED

@@ -41,7 +41,7 @@ Gradient = Callable[[Arguments, set[str], Cotangents], Named]  # from the names 
 _POINT = (*DIFFERENTIABLE, *GRADS)  # what L depends on
 _DIRECTION = (*TANGENTS, *GRAD_TANGENTS)
 _NO_THIRD = "clearhead: attention has no third derivative. Use unfused attention for this layer."
-_KNOWS_FWD_GRAD = torch_private.has("is_fwd_grad_enabled")
+_compiled_with_tangents = False
 
 # A Function that records itself on the current level of torch.func alone.
 _OneLevel: Any = torch_private.single_level_function if torch_private.has("single_level_function") else object
@@ -189,11 +189,20 @@ def _backward_tangent_gradient(arguments: Arguments, wanted: set[str], cotangent
 # Forward mode.
 
 
+def _may_have_tangents(arguments: Arguments) -> bool:
+    """A look at each tensor would add a third to a compiled call's host time."""
+    # A compiled graph opens its dual level without telling Python. Only Dynamo's tracing of it has told.
+    global _compiled_with_tangents
+    if is_dual_level_open():
+        _compiled_with_tangents |= arguments["compiled"]
+        return True
+    return bool(arguments["compiled"]) and (_compiled_with_tangents or is_torch_func_active())
+
+
 def _split(arguments: Arguments, names: tuple[str, ...]) -> tuple[Named, Named]:
     """The primals and the tangents of the arguments that have one."""
     primals, tangents = {}, {}
-    # A compiled graph opens its dual level without telling Python.
-    if is_dual_level_open() or (arguments["compiled"] and _KNOWS_FWD_GRAD and torch_private.is_fwd_grad_enabled()):
+    if _may_have_tangents(arguments):
         for name in (*names, "alibi_slopes"):
             if (x := arguments[name]) is not None and not x.is_inference():
                 primal, tangent = forward_ad.unpack_dual(x, level=0)
@@ -220,7 +229,7 @@ def _duals(arguments: Arguments, primals: Named) -> Named:
 
 
 def has_tangents(arguments: Arguments) -> bool:
-    return bool(_split(arguments, DIFFERENTIABLE)[1])
+    return _may_have_tangents(arguments) and bool(_split(arguments, DIFFERENTIABLE)[1])
 
 
 # The kernels.

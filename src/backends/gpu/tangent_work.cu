@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kThreads) row_sums_kernel(const __grid_constan
 
 }  // namespace
 
-TangentArguments::TangentArguments(const Params& problem, const TangentTensors& given, WorkspaceCursor& workspace)
+TangentArguments::TangentArguments(const Params& problem, const TangentTensors& given, int mask_rows,
+                                   WorkspaceCursor& workspace)
     : params(problem),
       tensors(given),
       constants(problem),
@@ -67,7 +68,11 @@ TangentArguments::TangentArguments(const Params& problem, const TangentTensors& 
           {{problem.q, given.along.q}, {given.grad_out, given.grad_out_tangent}, given.gradients.q, given.out_tangent},
           {{problem.k, given.along.k}, {problem.v, given.along.v}, given.gradients.k, given.gradients.v}},
       rows(workspace.take<TangentRow<float>>(problem.row_count())),
-      lengths_valid(problem.ragged() ? workspace.take<int>(1) : nullptr) {}
+      lengths_valid(problem.ragged() ? workspace.take<int>(1) : nullptr) {
+  const bool over_keys = sides[1].has_results() || given.gradients.bias.data != nullptr;
+  mask = place_mask_tiles(problem, {mask_rows, mask_rows}, LineDetail::bits,
+                          over_keys ? LineDetail::bits : LineDetail::none, workspace);
+}
 
 int64_t TangentArguments::list_tiles(bool over_keys, int tile_rows, const Machine& machine) {
   constexpr int64_t kSectionBytes = 16 << 20;  // that the blocks which run together stream, and find in the L2 cache
@@ -78,10 +83,12 @@ int64_t TangentArguments::list_tiles(bool over_keys, int tile_rows, const Machin
           .heads = over_keys ? params.keys.heads : params.queries.heads,
           .section_items = static_cast<int>(kSectionBytes / (streamed * tile_rows)),
           .last_section_items = machine.multiprocessors * 5 / 2};
-  return params.batch == 0 ? 0 : list.most_items(params);
+  numbers = TileNumbers<>::of(params, over_keys ? params.keys : params.queries, tile_rows);
+  return int64_t{numbers.count} * list.heads;
 }
 
 void prepare_tangents(const TangentArguments& arguments, const Launch& launch) {
+  classify_tiles(arguments.params, arguments.mask, launch);
   if (arguments.lengths_valid == nullptr) return;
   TangentArguments copy = arguments;
   launch_kernel(reinterpret_cast<const void*>(prepare_tangents_kernel), {launch.machine.multiprocessors, kThreads, 0},

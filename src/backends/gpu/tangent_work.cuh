@@ -23,16 +23,15 @@ __device__ __forceinline__ OwnTile tile_of_block(const TangentArguments& argumen
   const Params& params = arguments.params;
   const WorkList& list = arguments.list;
   if (!has_valid_lengths(arguments)) return {};
-  const Run run = list.dense_run(params);
   WorkPlace place{};
   if (params.packed) {
-    const Integers& starts = list.over_keys ? params.keys.starts : params.queries.starts;
-    const auto first_number = [&](int index) { return static_cast<int>(starts[index]) / list.tile_rows + index; };
-    const int number = block % (run.tiles + params.batch);
-    const int index = last_index_where(params.batch, [&](int at) { return first_number(at) <= number; });
-    place = {index, block / (run.tiles + params.batch), number - first_number(index)};
+    const Side& side = list.over_keys ? params.keys : params.queries;
+    const TileNumbers<>& numbers = arguments.numbers;
+    const int index = numbers.sequence_with(block % numbers.count, params, side);
+    place = {index, block / numbers.count,
+             block % numbers.count - numbers.first_of(index, static_cast<int>(side.starts[index]))};
   } else {
-    place = list.locate(run, block);
+    place = list.locate(list.dense_run(params), block);
   }
   const Sequence sequence = sequence_of(params, place.sequence);
   const int tiles = list.tiles_of(sequence);

@@ -1,5 +1,5 @@
 add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp passes.cpp prepare.cu backward/round_sums.cu
-                                    tangents/kernels.cu tangents/passes.cpp tensor_map.cpp)
+                                    tangents/general.cu tangents/passes.cpp tangents/plain.cu tensor_map.cpp)
 
 # Reading the headers takes three times as long as compiling a kernel, so kernels share files.
 function(add_kernels name pass heads types variants)

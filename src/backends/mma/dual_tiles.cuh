@@ -21,6 +21,8 @@ struct Square {
   int head = 0;    // of the queries
   int query_tile = 0;
   int key_tile = 0;
+  int key_head = 0;
+  bool cut = false;  // by a mask
 };
 
 template <class Part>
@@ -44,6 +46,7 @@ struct DualShape {
     std::byte stages[2][4][Operand::kBytes];
     union {
       std::byte weights[4][Weights::kBytes];
+      Dual<float> slopes[kRows * kRows / kThreads][kThreads];  // of the softcap
       RowMoments<float> moments[kRows];
       float column_sums[kRows / 16][kRows];
     };
@@ -117,11 +120,12 @@ class Stages {
       const DualRows& rows = valued ? arguments_.sides[of_keys].valued : arguments_.sides[of_keys].keyed;
       const Extent extent = extent_of(of_keys ? params.keys : params.queries, square.index);
       const int first = (of_keys ? square.key_tile : square.query_tile) * Shape::kRows;
-      const int head = of_keys ? square.head / params.group() : square.head;
+      const int head = of_keys ? square.key_head : square.head;
       const auto load = [&](int place, const Rows& tensor) {
-        if (tensor.data == nullptr) return;
+        if (tensor.data == nullptr && (sums || !of_keys)) return;  // the dot products read zeros for the keys' side
         tile(place).template load_async<Shape::kThreads>(
-            {tensor.at<T>(square.index, head, extent.start + first) + column, tensor.row_stride, extent.length - first,
+            {tensor.at<T>(square.index, head, extent.start + first) + column, tensor.row_stride,
+             tensor.data != nullptr ? extent.length - first : 0,
              (valued ? params.value_dim : params.key_dim) - column});
       };
       load(2 * half, rows.value);
@@ -144,28 +148,28 @@ struct DualScores {
   using Scores = typename Shape::Scores;
 
   DualOf<Scores> scores;  // a hidden one is -inf, and has no tangent
-  DualOf<Scores> slopes;
   DualOf<Scores> grad_weights;
   uint32_t kept;  // by dropout: a bit for each of the lane's scores
 
-  __device__ static constexpr uint32_t bit_of(int i, int j) { return 1U << (2 * j + i); }
+  __device__ static constexpr int place_of(int i, int j) { return 2 * j + i; }
+  __device__ static constexpr uint32_t bit_of(int i, int j) { return 1U << place_of(i, j); }
 
+  /// Under a softcap it calls keep_slope(slope, i, j).
+  template <class KeepSlope>
   __device__ __forceinline__ void compute(const TangentArguments& arguments, Stages<kDType>& stages,
-                                          const Square& square, const Square& next, bool masked) {
-    const SideTensors(&sides)[2] = arguments.sides;
+                                          const Square& square, const Square& next, KeepSlope keep_slope) {
     scores = {};
     for (int number = 0; number < stages.keyed_count; ++number) {
-      add_dots(scores, stages.take(square, number, next), sides[0].keyed, sides[1].keyed);
+      add_dots(scores, stages.take(square, number, next), arguments.sides[0].keyed);
     }
     grad_weights = {};
     for (int number = stages.keyed_count; number < stages.dot_count; ++number) {
-      add_dots(grad_weights, stages.take(square, number, next), sides[0].valued, sides[1].valued);
+      add_dots(grad_weights, stages.take(square, number, next), arguments.sides[0].valued);
     }
     const Sequence sequence = sequence_of(arguments.params, square.index);
     const int first_query = square.query_tile * Shape::kRows + Shape::warp_row();
     const int first_key = square.key_tile * Shape::kRows + Shape::warp_half() * (Shape::kRows / 2);
-    finish_scores(arguments, sequence, place_in_head(square.index, sequence, square.head, first_query, first_key),
-                  masked);
+    finish_scores(arguments, square, sequence, first_query, first_key, keep_slope);
     kept = ~0U;
     if (arguments.params.dropout.seed != nullptr) {
       drop(arguments, DropoutStream(arguments.params.dropout, square.index, square.head), first_query, first_key);
@@ -174,33 +178,58 @@ struct DualScores {
 
  private:
   __device__ __forceinline__ static void add_dots(DualOf<Scores>& dots, const typename Stages<kDType>::Stage& stage,
-                                                  const DualRows& of_queries, const DualRows& of_keys) {
-    const auto add = [](Scores& sum, const auto& queries, const auto& keys) {
-      multiply<typename Shape::T, kStageColumns>(sum, rows_of<Factor::left>(queries, Shape::warp_row()),
-                                                 rows_of<Factor::right>(keys, Shape::warp_half() * (Shape::kRows / 2)));
+                                                  const DualRows& of_queries) {
+    using T = typename Shape::T;
+    const int first_key = Shape::warp_half() * (Shape::kRows / 2);
+    const DualOf<RowsOperand<Factor::left, typename Shape::Operand>> left{{stage.first.value, Shape::warp_row()},
+                                                                          {stage.first.tangent, Shape::warp_row()}};
+    const DualOf<RowsOperand<Factor::right, typename Shape::Operand>> right{{stage.second.value, first_key},
+                                                                            {stage.second.tangent, first_key}};
+    // Shared memory bounds these products, so the three of them share their operands' loads.
+    constexpr int kSteps = kStageColumns / (2 * kPerChunk<T>);
+    constexpr int kUnrolled = kIsFloat<T> ? 1 : kSteps;
+    const auto add = [&](auto with_left_tangent) {
+#pragma unroll kUnrolled
+      for (int step = 0; step < kSteps; ++step) {
+        DualOf<uint32_t[4]> queries;
+        left.value.load(queries.value, 0, step);
+        if (with_left_tangent) left.tangent.load(queries.tangent, 0, step);
+#pragma unroll
+        for (int n = 0; n < Shape::kRows / 32; ++n) {
+          DualOf<uint32_t[4]> keys;
+          right.value.load(keys.value, n, step);
+          right.tangent.load(keys.tangent, n, step);
+          const auto multiply_into = [&](Scores& sum, const auto& of_left, const auto& of_right) {
+            multiply_step<T>(sum.blocks[0][2 * n], sum.blocks[0][2 * n + 1], of_left, of_right);
+          };
+          multiply_into(dots.tangent, queries.value, keys.tangent);
+          multiply_into(dots.value, queries.value, keys.value);
+          if (with_left_tangent) multiply_into(dots.tangent, queries.tangent, keys.value);
+        }
+      }
     };
-    add(dots.value, stage.first.value, stage.second.value);
-    if (of_queries.tangent.data != nullptr) add(dots.tangent, stage.first.tangent, stage.second.value);
-    if (of_keys.tangent.data != nullptr) add(dots.tangent, stage.first.value, stage.second.tangent);
+    of_queries.tangent.data != nullptr ? add(std::true_type{}) : add(std::false_type{});
   }
 
-  template <class Place>
-  __device__ __forceinline__ void finish_scores(const TangentArguments& arguments, const Sequence& sequence,
-                                                const Place& place, bool masked) {
+  template <class KeepSlope>
+  __device__ __forceinline__ void finish_scores(const TangentArguments& arguments, const Square& square,
+                                                const Sequence& sequence, int first_query, int first_key,
+                                                KeepSlope keep_slope) {
+    const auto place = place_in_head(square.index, sequence, square.head, first_query, first_key);
     const Params& params = arguments.params;
     const ScoreConstants& constants = arguments.constants;
     if (constants.softcap != 0) {
       scores.tangent.for_each([&](float& tangent, int i, int j) {
         const float factor = constants.scale_over_cap;
         const Dual<float> slope = softcap_slope(tanhf(scores.value(i, j) * factor), tangent * factor);
-        slopes.value(i, j) = slope.value;
-        slopes.tangent(i, j) = slope.tangent;
+        keep_slope(slope, i, j);
         tangent *= slope.value;
       });
     }
     scores.tangent.for_each([&](float& tangent, int, int) { tangent = __fmul_rn(tangent, constants.scale); });
     if (arguments.tensors.along.bias.data != nullptr) add_bias(scores.tangent, arguments.tensors.along.bias, place);
-    change_scores(scores.value, params, constants, place, masked, IgnoreSlope{});
+    change_scores(scores.value, params, constants, place, false, IgnoreSlope{});
+    if (square.cut) hide_masked(scores.value, params, square.index, sequence, square.head, first_query, first_key);
     hide_by_position(scores.value, Visibility(params.band, sequence), place);
     scores.tangent.for_each([&](float& tangent, int i, int j) {
       if (scores.value(i, j) == -kInfinity<float>) tangent = 0;

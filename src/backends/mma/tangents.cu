@@ -21,7 +21,7 @@ __host__ __device__ int summed_columns(const Params& params, const SideTensors& 
                  side.valued_result.data != nullptr ? params.value_dim : 0);
 }
 
-/// The squares that may be seen in some sequences and heads, along a row or a column of tiles.
+/// The squares that may be seen in some sequences and heads, backwards along a row or a column of tiles.
 template <int kRows>
 class Walk {
  public:
@@ -29,6 +29,7 @@ class Walk {
   __device__ Walk(const TangentArguments& arguments, Range sequences, Range heads, bool over_keys, int own,
                   Range others = {0, kMaxRows})
       : params_(arguments.params),
+        lines_(arguments.mask.lines(over_keys)),
         last_sequence_(sequences.end - 1),
         heads_(heads),
         others_(others),
@@ -38,7 +39,7 @@ class Walk {
         head_(heads.end - 1) {}
 
   __device__ __forceinline__ Square next() {
-    while (tile_ + 1 >= tiles_.end) {
+    for (step_back(); tile_ < tiles_.begin; step_back()) {
       if (head_ + 1 < heads_.end) {
         ++head_;
       } else if (index_ < last_sequence_) {
@@ -47,13 +48,22 @@ class Walk {
       } else {
         return {};
       }
-      tile_ = tiles_.begin - 1;
+      tile_ = tiles_.end;
+      key_head_ = head_ / params_.group();
     }
-    ++tile_;
-    return {index_, head_, over_keys_ ? tile_ : own_, over_keys_ ? own_ : tile_};
+    const bool cut = params_.masked() && line().is_cut(tile_);
+    return {index_, head_, over_keys_ ? tile_ : own_, over_keys_ ? own_ : tile_, key_head_, cut};
   }
 
  private:
+  __device__ __forceinline__ TileLine line() const {
+    return lines_.at(index_, extent_of(over_keys_ ? params_.keys : params_.queries, index_), own_, head_);
+  }
+
+  __device__ __forceinline__ void step_back() {
+    tile_ = params_.masked() && tile_ > tiles_.begin ? line().seen_before(tile_) : tile_ - 1;
+  }
+
   __device__ __forceinline__ Range seen_tiles(int index) const {
     const Sequence sequence = sequence_of(params_, index);
     const Range own{own_ * kRows, (own_ + 1) * kRows};
@@ -64,6 +74,7 @@ class Walk {
   }
 
   const Params& params_;
+  const TileLines& lines_;
   const int last_sequence_;
   const Range heads_;
   const Range others_;
@@ -73,6 +84,7 @@ class Walk {
   int head_;
   Range tiles_;
   int tile_ = 0;
+  int key_head_ = 0;
 };
 
 template <DType kDType>
@@ -128,7 +140,7 @@ class TangentBlock {
     Sums keyed[kHeldStages] = {};
     Sums valued[kHeldStages] = {};
     Stages<kDType> stages(arguments_, shared_, first_column, sum_count);
-    for_squares(walk_from(own), stages, [&](const Square& square, const Square& next) {
+    for_squares</*kKeepsSlopes=*/true>(walk_from(own), stages, [&](const Square& square, const Square& next) {
       weigh(square);
       stage_weights();
 #pragma unroll
@@ -213,13 +225,15 @@ class TangentBlock {
   }
 
   /// Calls visit(square, the next) with each square's scores in dual_.
-  template <class Visit>
+  template <bool kKeepsSlopes = false, class Visit>
   __device__ __forceinline__ void for_squares(Walk<kRows> walk, Stages<kDType>& stages, Visit visit) {
     Square square = walk.next();
     stages.start(square);
     while (square.index >= 0) {
       const Square next = walk.next();
-      dual_.compute(arguments_, stages, square, next, params_.masked());
+      dual_.compute(arguments_, stages, square, next, [&](Dual<float> slope, int i, int j) {
+        if (kKeepsSlopes) slope_at(i, j) = slope;
+      });
       visit(square, next);
       square = next;
     }
@@ -263,9 +277,12 @@ class TangentBlock {
 
   /// Rounds the factors of the keyed rows, and then those of the valued ones, into shared memory.
   __device__ __forceinline__ void stage_weights() {
-    const bool capped = arguments_.constants.softcap != 0;
+    if (arguments_.constants.softcap != 0) {
+      dual_.scores.value.for_each(
+          [&](float, int i, int j) { set(dual_.grad_weights, i, j, get(dual_.grad_weights, i, j) * slope_at(i, j)); });
+      __syncthreads();  // the weights take the slopes' place
+    }
     dual_.scores.value.for_each([&](float&, int i, int j) {
-      if (capped) set(dual_.grad_weights, i, j, get(dual_.grad_weights, i, j) * get(dual_.slopes, i, j));
       if ((dual_.kept & dual_.bit_of(i, j)) == 0) set(dual_.scores, i, j, {});
     });
     const auto store = [&](int place, const Scores& values) {
@@ -292,6 +309,10 @@ class TangentBlock {
         multiply<T, kRows>(sums, rows_of<Factor::left>(left, Shape::warp_row()), right);
       }
     }
+  }
+
+  __device__ __forceinline__ Dual<float>& slope_at(int i, int j) const {
+    return shared_.slopes[dual_.place_of(i, j)][threadIdx.x];
   }
 
   __device__ __forceinline__ Weights weights(int place) const {
@@ -351,13 +372,13 @@ class MmaTangents final : public TangentKernels {
  public:
   size_t workspace(const Params& params, const TangentTensors& tensors, const Machine& /*machine*/) const override {
     WorkspaceCursor workspace;
-    const TangentArguments arguments(params, tensors, workspace);
+    const TangentArguments arguments(params, tensors, square_rows(params.dtype), workspace);
     return workspace.used();
   }
 
   void run(const Params& params, const TangentTensors& tensors, const Launch& launch) const override {
     WorkspaceCursor workspace(launch.workspace);
-    TangentArguments arguments(params, tensors, workspace);
+    TangentArguments arguments(params, tensors, square_rows(params.dtype), workspace);
     if (params.dtype == DType::bfloat16) run_kernels<DType::bfloat16>(arguments, launch);
     if (params.dtype == DType::float16) run_kernels<DType::float16>(arguments, launch);
     if (params.dtype == DType::float32) run_kernels<DType::float32>(arguments, launch);

@@ -25,6 +25,7 @@ struct TangentCode {
   int shared_bytes;
 };
 
+template <bool kGeneral>
 TangentCode tangent_code(TangentKernel kernel, DType dtype, int head_class);
 
 }  // namespace clearhead::detail::hopper

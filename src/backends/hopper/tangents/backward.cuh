@@ -4,32 +4,27 @@
 
 #include <cfloat>
 
-#include "backends/hopper/tangents/block.cuh"
+#include "backends/hopper/tangents/options.cuh"
 
 namespace clearhead::detail::hopper {
 
 /// One step's scores and grad_weight, each with its tangent.
 template <class Block>
-struct DualStep {
+struct DualScores {
   DualFragment<Block::kStepRows> scores;
   DualFragment<Block::kStepRows> grad_weights;
   uint64_t kept;  // by dropout
 
-  __device__ __forceinline__ void compute(const Block& block, int row, Range seen, uint32_t n, int head, int first) {
-    const gpu::ScoreConstants& constants = block.arguments.constants;
-    Block::start_dots(scores, block.shared.kept[0], row, block.await_entry(2 * n));
-    Block::start_dots(grad_weights, block.shared.kept[1], row, block.await_entry(2 * n + 1),
+  __device__ __forceinline__ void compute(const Block& block, int row, const TangentStep& step) {
+    const ScoreOptions<Block> options(block, step);
+    Block::start_dots(scores, block.shared.kept[0], row, block.await_entry(2 * step.n));
+    Block::start_dots(grad_weights, block.shared.kept[1], row, block.await_entry(2 * step.n + 1),
                       block.arguments.maps[0][1].has_tangent);
     await_products<0>(scores.value, scores.tangent, grad_weights.value, grad_weights.tangent);
-    block.hide(scores.value, seen, first);
-#pragma unroll
-    for (int i = 0; i < scores.value.kSize; ++i) {
-      scores.value[i] = __fmul_rn(scores.value[i], constants.scale);
-      scores.tangent[i] *= constants.scale;
-    }
+    options.finish(scores);
     if (block.drops()) {
-      kept = block.draw_kept(head, first);
-      Block::drop(grad_weights, kept, constants.keep_scale);
+      kept = block.draw_kept(step.head, step.first);
+      Block::drop(grad_weights, kept, block.arguments.constants.keep_scale);
     }
   }
 };
@@ -38,28 +33,27 @@ template <class Block>
 __device__ __forceinline__ void compute_moments(const Block& block) {
   constexpr int kSize = Fragment<Block::kStepRows>::kSize;
   const int row = Block::group_row();
-  const Range seen = block.seen_by_whole_warp();
   RowMoments<float> moments[2];
-  block.shared.own_landed.wait(0);
+  block.await_own_rows();
 
-  block.for_each_step([&](uint32_t n, int head, int first_key) {
-    DualStep<Block> step;
-    step.compute(block, row, seen, n, head, first_key);
-    block.shared.ring.release(2 * n);
-    block.shared.ring.release(2 * n + 1);
+  block.for_each_step([&](const TangentStep& step) {
+    DualScores<Block> dual;
+    dual.compute(block, row, step);
+    block.shared.ring.release(2 * step.n);
+    block.shared.ring.release(2 * step.n + 1);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float max = -FLT_MAX;
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) max = half(i) == h ? fmaxf(max, step.scores.value[i]) : max;
-      moments[h] =
-          merged(moments[h], moments_of<1>(max, [&](auto visit) {
+      for (int i = 0; i < kSize; ++i) max = half(i) == h ? fmaxf(max, dual.scores.value[i]) : max;
+      const auto for_keys = [&](auto visit) {
 #pragma unroll
-                   for (int i = 0; i < kSize; ++i) {
-                     if (half(i) != h) continue;
-                     visit(exp2f((step.scores.value[i] - max) * kLog2E), step.scores.tangent[i], step.grad_weights[i]);
-                   }
-                 }));
+        for (int i = 0; i < kSize; ++i) {
+          if (half(i) != h) continue;
+          visit(exp2f((dual.scores.value[i] - max) * kLog2E), dual.scores.tangent[i], dual.grad_weights[i]);
+        }
+      };
+      moments[h] = merged(moments[h], moments_of<1>(max, for_keys));
     }
   });
 
@@ -122,42 +116,44 @@ __device__ __forceinline__ void compute_sums(const Block& block) {
   const TangentArguments& arguments = block.arguments;
   const gpu::SideTensors& side = arguments.sides[Block::kOverKeys];
   const int row = Block::group_row();
-  const Range seen = block.seen_by_whole_warp();
   RowsOfElements<Block> rows(block);
   Fragment<Block::kDim> keyed_sums{};
   Fragment<Block::kDim> valued_sums{};
-  block.shared.own_landed.wait(0);
+  block.await_own_rows();
 
-  block.for_each_step([&](uint32_t n, int head, int first) {
+  block.for_each_step([&](const TangentStep& step) {
     // 1. The dot products.
-    DualStep<Block> step;
-    rows.open_step(head, first);
-    step.compute(block, row, seen, n, head, first);
+    DualScores<Block> dual;
+    rows.open_step(step.head, step.first);
+    dual.compute(block, row, step);
 
-    // 2. Scores become probabilities, and grad_weight the scores' gradient.
+    // 2. Scores become probabilities, and grad_weight the dot products' gradient.
+    const float softcap = arguments.constants.softcap;
     const auto weigh = [&](int i, const TangentRow<float>& of_query) {
       const Dual<float> probability =
-          of_query.probability(gpu::weight_of(step.scores.value[i], of_query.max), step.scores.tangent[i]);
-      step.grad_weights.set(i, of_query.grad_score(probability, step.grad_weights[i]));
-      step.scores.set(i, probability);
+          of_query.probability(gpu::weight_of(dual.scores.value[i], of_query.max), dual.scores.tangent[i]);
+      Dual<float> grad = of_query.grad_score(probability, dual.grad_weights[i]);
+      if (Block::kGeneral && softcap != 0) grad = grad * slope_at(dual.scores[i], 1 / softcap);
+      dual.grad_weights.set(i, grad);
+      dual.scores.set(i, probability);
     };
 #pragma unroll
-    for (int i = 0; i < step.scores.value.kSize; ++i) {
+    for (int i = 0; i < dual.scores.value.kSize; ++i) {
       if (half(i) == 1) continue;
       const TangentRow<float> of_upper = rows.of(i);
       weigh(i, of_upper);
       weigh(i + 2, Block::kOverKeys ? of_upper : rows.of(i + 2));
     }
-    if (block.drops()) Block::drop(step.scores, step.kept);
+    if (block.drops()) Block::drop(dual.scores, dual.kept);
     PackedFragment<kRows> factors[4];
-    pack<T>(factors[0], step.grad_weights.tangent);
-    pack<T>(factors[1], step.grad_weights.value);
-    pack<T>(factors[2], step.scores.tangent);
-    pack<T>(factors[3], step.scores.value);
+    pack<T>(factors[0], dual.grad_weights.tangent);
+    pack<T>(factors[1], dual.grad_weights.value);
+    pack<T>(factors[2], dual.scores.tangent);
+    pack<T>(factors[3], dual.scores.value);
 
     // 3. The sums.
-    const auto& keyed = block.entry(2 * n);
-    const auto& valued = block.entry(2 * n + 1);
+    const auto& keyed = block.entry(2 * step.n);
+    const auto& valued = block.entry(2 * step.n + 1);
 #pragma unroll
     for (auto& factor : factors) pin(factor);
     pin(keyed_sums);
@@ -171,8 +167,8 @@ __device__ __forceinline__ void compute_sums(const Block& block) {
       }
     }
     await_products<0>(keyed_sums, valued_sums, factors[0], factors[1], factors[2], factors[3]);
-    block.shared.ring.release(2 * n);
-    block.shared.ring.release(2 * n + 1);
+    block.shared.ring.release(2 * step.n);
+    block.shared.ring.release(2 * step.n + 1);
   });
 
   const gpu::ScoreConstants& constants = arguments.constants;

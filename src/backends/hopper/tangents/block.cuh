@@ -28,13 +28,21 @@ struct DualFragment {
   }
 };
 
-template <class Element, int kHeadClass, TangentKernel kKernel>
+struct TangentStep {
+  uint32_t n;  // counts the block's steps
+  int head;    // of the queries
+  int first;   // of the streamed rows
+  bool cut;    // by a mask
+};
+
+template <class Element, int kHeadClass, bool kIsGeneral, TangentKernel kKernel>
 class TangentBlock {
  public:
   using T = Element;
   static constexpr int kDim = kHeadClass;
+  static constexpr bool kGeneral = kIsGeneral;
   static constexpr bool kOverKeys = kKernel == TangentKernel::keys;
-  static constexpr int kStepRows = streamed_rows(kKernel, kDim);
+  static constexpr int kStepRows = streamed_rows(kKernel, kDim, kGeneral);
   static constexpr int kComputeWarps = kOwnRows / kWarpRows;
 
   /// The forward has no grad_out.
@@ -51,6 +59,7 @@ class TangentBlock {
     Ring<kSlots> ring;
     Barrier own_landed;
     gpu::OwnTile own;
+    Range seen_by_warp[kComputeWarps];  // the streamed rows that all of its own see
   };
   static_assert(sizeof(Shared) <= kSharedBytes && kSlots >= 3, "the tiles do not fit in shared memory");
 
@@ -67,7 +76,6 @@ class TangentBlock {
     return shared.streamed[shared.ring.slot(number)];
   }
 
-  /// Calls visit(n, query head, first streamed row) for each step.
   template <class Visit>
   __device__ __forceinline__ void for_each_step(Visit visit) const {
     const Visibility visibility(arguments.params.band, own.sequence);
@@ -80,8 +88,17 @@ class TangentBlock {
     uint32_t n = 0;
 #pragma unroll 1
     for (int member = 0; member < heads; ++member) {
+      const int head = first_head + member;
+      if constexpr (kGeneral) {
 #pragma unroll 1
-      for (int first = begin; first < end; first += kStepRows) visit(n++, first_head + member, first);
+        for (TangentStep step = step_before(head, end); step.first >= begin; step = step_before(head, step.first)) {
+          step.n = n++;
+          visit(step);
+        }
+      } else {
+#pragma unroll 1
+        for (int first = begin; first < end; first += kStepRows) visit(TangentStep{n++, head, first, false});
+      }
     }
   }
 
@@ -94,13 +111,13 @@ class TangentBlock {
       }
     }
     const int group = kOverKeys ? 1 : arguments.params.group();
-    for_each_step([&](uint32_t n, int head, int first) {
+    for_each_step([&](const TangentStep& step) {
 #pragma unroll 1
       for (uint32_t kind = 0; kind < 2; ++kind) {
-        Barrier& landed = shared.ring.acquire(2 * n + kind);
+        Barrier& landed = shared.ring.acquire(2 * step.n + kind);
         if (elected()) {
           landed.arrive_expecting(sizeof(Streamed));
-          copy_dual(entry(2 * n + kind), !kOverKeys, kind, head / group, first, landed);
+          copy_dual(entry(2 * step.n + kind), !kOverKeys, kind, step.head / group, step.first, landed);
         }
       }
     });
@@ -124,9 +141,12 @@ class TangentBlock {
     return kOverKeys ? visibility.queries_of(row) : visibility.keys_of(row);
   }
 
-  __device__ __forceinline__ Range seen_by_whole_warp() const {
+  /// Comes before the first step.
+  __device__ __forceinline__ void await_own_rows() const {
     const int first = own_row(0) / kWarpRows * kWarpRows;
-    return {uniform(seen_by(first + kWarpRows - 1).begin), uniform(seen_by(first).end)};
+    if (lane_index() == 0) seen_by_warp() = {seen_by(first + kWarpRows - 1).begin, seen_by(first).end};
+    __syncwarp();
+    shared.own_landed.wait(0);
   }
 
   __device__ __forceinline__ Streamed& await_entry(uint32_t number) const {
@@ -147,8 +167,8 @@ class TangentBlock {
     }
   }
 
-  __device__ __forceinline__ void hide(Fragment<kStepRows>& dots, Range seen_by_all, int first) const {
-    if (seen_by_all.covers({first, first + kStepRows})) return;
+  __device__ __forceinline__ void hide(Fragment<kStepRows>& dots, int first) const {
+    if (agreed(seen_by_warp().covers({first, first + kStepRows}))) return;
     const Range seen[2] = {seen_by(own_row(0)), seen_by(own_row(1))};
     first += first_column();
     const Range own_columns[2] = {{seen[0].begin - first, seen[0].end - first},
@@ -208,6 +228,18 @@ class TangentBlock {
   }
 
  private:
+  __device__ __forceinline__ Range& seen_by_warp() const {
+    return shared.seen_by_warp[threadIdx.x / kWarpSize - 4];
+  }
+
+  /// The nearest that a mask does not hide. Its tiles are squares of the block's own size.
+  __device__ __forceinline__ TangentStep step_before(int head, int row) const {
+    if (!arguments.params.masked() || row == 0) return {0, head, row - kStepRows, false};
+    const gpu::TileLine line = arguments.mask.lines(kOverKeys).at(own.index, own_extent(), own.tile, head);
+    const int tile = uniform(line.seen_before(ceil_div(row, kOwnRows)));
+    return {0, head, lesser(row, (tile + 1) * kOwnRows) - kStepRows, agreed(tile >= 0 && line.is_cut(tile))};
+  }
+
   /// An absent tangent is read from beyond the rows, where TMA gives zeros.
   template <class Tile>
   __device__ __forceinline__ void copy_dual(Tile& tile, bool of_keys, int kind, int head, int first,

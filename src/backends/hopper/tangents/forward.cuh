@@ -8,7 +8,7 @@
 #include <cfloat>
 
 #include "backends/gpu/remainders.cuh"
-#include "backends/hopper/tangents/block.cuh"
+#include "backends/hopper/tangents/options.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -190,33 +190,38 @@ __device__ __forceinline__ void compute_forward(const Block& block) {
   using T = typename Block::T;
   constexpr int kKeys = Block::kStepRows;
   const int row = Block::group_row();
-  const Range seen = block.seen_by_whole_warp();
-  DualSoftmax<T> softmax(block.arguments.constants.scale);
+  DualSoftmax<T> softmax(Block::kGeneral ? 1 : block.arguments.constants.scale);
   DualFragment<Block::kDim> output{};
-  block.shared.own_landed.wait(0);
+  block.await_own_rows();
 
-  block.for_each_step([&](uint32_t n, int head, int first_key) {
-    // 1. The dot products. The exponentials are taken while their tangents are still being multiplied.
-    DualFragment<kKeys> step;
-    Block::start_dots(step, block.shared.kept[0], row, block.await_entry(2 * n));
-    await_products<2>(step.value);
-    block.hide(step.value, seen, first_key);
-    const bool moved = softmax.exponentiate(step.value);
-    pin(step.value);
-    await_products<0>(step.tangent);
-    block.shared.ring.release(2 * n);
+  block.for_each_step([&](const TangentStep& step) {
+    // 1. The dot products. Plain ones are exponentiated while their tangents are still being multiplied.
+    const ScoreOptions<Block> options(block, step);
+    DualFragment<kKeys> scores;
+    Block::start_dots(scores, block.shared.kept[0], row, block.await_entry(2 * step.n));
+    if constexpr (Block::kGeneral) {
+      await_products<0>(scores.value, scores.tangent);
+      options.finish(scores);
+    } else {
+      await_products<2>(scores.value);
+      block.hide(scores.value, step.first);
+    }
+    const bool moved = softmax.exponentiate(scores.value);
+    pin(scores.value);
+    await_products<0>(scores.tangent);
+    block.shared.ring.release(2 * step.n);
 
     // 2. The weights and their tangents.
-    if (moved) softmax.recentre(step, output);
-    softmax.weigh_tangents(step);
-    if (block.drops()) Block::drop(step, block.draw_kept(head, first_key));
+    if (moved) softmax.recentre(scores, output);
+    softmax.weigh_tangents(scores);
+    if (block.drops()) Block::drop(scores, block.draw_kept(step.head, step.first));
     PackedFragment<kKeys> weights;
     PackedFragment<kKeys> weight_tangents;
-    pack<T>(weights, step.value);
-    pack<T>(weight_tangents, step.tangent);
+    pack<T>(weights, scores.value);
+    pack<T>(weight_tangents, scores.tangent);
 
     // 3. The sums.
-    const auto& values = block.await_entry(2 * n + 1);
+    const auto& values = block.await_entry(2 * step.n + 1);
     pin(weights);
     pin(weight_tangents);
     pin(output.value);
@@ -225,7 +230,7 @@ __device__ __forceinline__ void compute_forward(const Block& block) {
     multiply<T>(output.tangent, weights, columns_of(values.tangent), true);
     multiply<T>(output.tangent, weight_tangents, columns_of(values.value), true);
     await_products<0>(output.value, output.tangent, weights, weight_tangents);
-    block.shared.ring.release(2 * n + 1);
+    block.shared.ring.release(2 * step.n + 1);
   });
   write_forward_results(block, softmax, output);
 }

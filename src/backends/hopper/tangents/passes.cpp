@@ -24,15 +24,17 @@ void run_kernel(TangentKernel kernel, TangentArguments& arguments, const Launch&
   const bool over_keys = kernel == TangentKernel::keys;
   const int64_t blocks = arguments.list_tiles(over_keys, kOwnRows, launch.machine);
   if (blocks == 0) return;
+  const bool general = needs_general_tangents(arguments.params);
   const int head_class = tangent_head_class(arguments.params);
   for (const bool of_keys : {false, true}) {
-    const int box_rows = of_keys == over_keys ? kOwnRows : streamed_rows(kernel, head_class);
+    const int box_rows = of_keys == over_keys ? kOwnRows : streamed_rows(kernel, head_class, general);
     arguments.maps[of_keys][0] = maps_of(arguments, of_keys, false, box_rows);
     if (of_keys || kernel != TangentKernel::forward) {
       arguments.maps[of_keys][1] = maps_of(arguments, of_keys, true, box_rows);
     }
   }
-  const TangentCode code = tangent_code(kernel, arguments.params.dtype, head_class);
+  const TangentCode code =
+      (general ? tangent_code<true> : tangent_code<false>)(kernel, arguments.params.dtype, head_class);
   gpu::launch_kernel(code.address, {blocks, code.threads, code.shared_bytes}, arguments, launch,
                      "running the hopper backend's kernels for tangents");
 }
@@ -41,13 +43,13 @@ class HopperTangents final : public TangentKernels {
  public:
   size_t workspace(const Params& params, const TangentTensors& tensors, const Machine& /*machine*/) const override {
     WorkspaceCursor workspace;
-    const gpu::TangentArguments arguments(params, tensors, workspace);
+    const gpu::TangentArguments arguments(params, tensors, kOwnRows, workspace);
     return workspace.used();
   }
 
   void run(const Params& params, const TangentTensors& tensors, const Launch& launch) const override {
     WorkspaceCursor workspace(launch.workspace);
-    TangentArguments arguments(params, tensors, workspace);
+    TangentArguments arguments(params, tensors, kOwnRows, workspace);
     gpu::prepare_tangents(arguments, launch);
     if (tensors.of == TangentOf::forward) {
       run_kernel(TangentKernel::forward, arguments, launch);

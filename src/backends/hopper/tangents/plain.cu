@@ -1,0 +1,8 @@
+// The plain variant's tangent kernels.
+#include "backends/hopper/tangents/kernels.cuh"
+
+namespace clearhead::detail::hopper {
+
+template TangentCode tangent_code<false>(TangentKernel kernel, DType dtype, int head_class);
+
+}  // namespace clearhead::detail::hopper
