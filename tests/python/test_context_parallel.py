@@ -260,6 +260,14 @@ def check_refusals(method):
     refused(ValueError, "hopper", backend="hopper")  # found only once transfers have started
     if method == "all_to_all":
         refused(ValueError, "q has 3 heads, which", q=x[:, :, :3], k=x[:, :, :3])
+
+    def total(q):
+        return parallel.attention(q, x, x, group=dist.group.WORLD, method=method, layout="bshd").sum()
+
+    with pytest.raises(RuntimeError, match=r"context-parallel attention has no rule for torch\.func"):
+        torch.func.grad(total)(x)
+    with pytest.raises(RuntimeError, match="context-parallel attention has no second derivative"):
+        torch.autograd.grad(total(leaf := x.clone().requires_grad_()), leaf, create_graph=True)
     check(BASE, "cpu", {"method": method})
 
 
