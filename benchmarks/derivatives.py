@@ -9,6 +9,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -112,6 +113,16 @@ def error_of(results: Tensors, exact: Tensors) -> float:
     return float(f"{torch.tensor(errors).max():.3g}")
 
 
+def wall_ms(call: Callable[[], Any], device: str) -> float:
+    """For a call that has run before, and is so slow that one more is enough."""
+    wait = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
+    wait()
+    began = time.perf_counter()
+    call()
+    wait()
+    return 1000 * (time.perf_counter() - began)
+
+
 def measure(case: Case, timer: Timer) -> dict[str, Any]:
     inputs, directions = case.draw(timer.device), case.draw(timer.device)
     quick: dict[str, Callable[[], Any]] = {
@@ -135,7 +146,7 @@ def measure(case: Case, timer: Timer) -> dict[str, Any]:
         if name != "forward"
     }
     quick["forward"]()
-    times = timer.compare(quick) | dataclasses.replace(timer, rounds=1).compare(slow)
+    times = timer.compare(quick) | {name: wall_ms(call, timer.device) for name, call in slow.items()}
     return {
         "case": dataclasses.asdict(case),
         "ms": {name: round(ms, 4) for name, ms in times.items()},
@@ -184,7 +195,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; use --device cpu")
-    if measure_all(Timer(arguments.device), arguments.output):
+    if measure_all(Timer(arguments.device, rounds=3), arguments.output):
         return 0
     print(f"a result of Clearhead's is wrong by more than {LARGEST_ERROR:.0%} of its norm", file=sys.stderr)
     return 1

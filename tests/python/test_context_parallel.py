@@ -264,7 +264,7 @@ def check_refusals(method):
     def total(q):
         return parallel.attention(q, x, x, group=dist.group.WORLD, method=method, layout="bshd").sum()
 
-    with pytest.raises(RuntimeError, match=r"context-parallel attention has no rule for torch\.func"):
+    with pytest.raises(ValueError, match=r"context-parallel attention has no rule for torch\.func"):
         torch.func.grad(total)(x)
     with pytest.raises(RuntimeError, match="context-parallel attention has no second derivative"):
         torch.autograd.grad(total(leaf := x.clone().requires_grad_()), leaf, create_graph=True)

@@ -61,21 +61,22 @@ class Passes:
         self.at_hand = (*_SAVED, *options, "grad_out", "grad_lse", *(f"with_{name}" for name in (*gradients, *others)))
         self.backward_values_among = picker(backward.names, self.at_hand)
 
-    def run(self, arguments: Arguments) -> Any:
-        """The forward, with autograd. It may change `arguments`."""
+    def run(self, arguments: Arguments, as_kernel: bool = False) -> Any:
+        """The forward, with autograd. It may change `arguments`. `as_kernel` says that the dispatcher calls."""
         with_graph = needs_graph(arguments)
         if with_graph:
             arguments["training"] = True  # also if it was exported or traced without gradients
-        if not observed():
+        if not observed() and not (as_kernel and rules.compiled_with_tangents):
             if with_graph:
                 return _apply_plainly(self, arguments, *self.differentiable_in(arguments))
             return _below_autograd(self.forward, self.forward.values_in(arguments))
         if _is_tracing():  # it would record the node, with all tensors in `arguments` as constants
             return self.forward(arguments)
-        if is_torch_func_active() or (is_dual_level_open() and rules.has_tangents(arguments)):
+        if is_torch_func_active() or rules.has_tangents(arguments):
             if not self.has_every_derivative:
-                raise RuntimeError(_GRADIENTS_ONLY.format("rule for torch.func or forward-mode AD"))
-            return self.forward(arguments)  # the dispatcher takes it through each level
+                raise ValueError(_GRADIENTS_ONLY.format("rule for torch.func or forward-mode AD"))
+            # The dispatcher takes the call through each level.
+            return rules.forward(arguments) if as_kernel else self.forward(arguments)
         return _Attention.apply(self, arguments, *self.differentiable_in(arguments))  # type: ignore[no-untyped-call]
 
     def differentiate(self, arguments: Arguments) -> Any:
@@ -87,14 +88,8 @@ class Passes:
             raise RuntimeError(_GRADIENTS_ONLY.format("second derivative, so it takes no create_graph=True"))
         return DIFFERENTIABLE_BACKWARD(arguments)
 
-    def _autograd_kernel(self, *values: Any) -> Any:
-        arguments = self.forward.by_name(values)
-        if self.has_every_derivative and (is_torch_func_active() or rules.has_tangents(arguments)):
-            return rules.forward(arguments)
-        return self.run(arguments)
-
     def register(self, name: str) -> None:
-        library.impl(name, self._autograd_kernel, "Autograd")
+        library.impl(name, lambda *values: self.run(self.forward.by_name(values), True), "Autograd")
 
 
 def _is_transformed() -> bool:

@@ -41,7 +41,7 @@ Gradient = Callable[[Arguments, set[str], Cotangents], Named]  # from the names 
 _POINT = (*DIFFERENTIABLE, *GRADS)  # what L depends on
 _DIRECTION = (*TANGENTS, *GRAD_TANGENTS)
 _NO_THIRD = "clearhead: attention has no third derivative. Use unfused attention for this layer."
-_compiled_with_tangents = False
+compiled_with_tangents = False
 
 # A Function that records itself on the current level of torch.func alone.
 _OneLevel: Any = torch_private.single_level_function if torch_private.has("single_level_function") else object
@@ -192,11 +192,11 @@ def _backward_tangent_gradient(arguments: Arguments, wanted: set[str], cotangent
 def _may_have_tangents(arguments: Arguments) -> bool:
     """A look at each tensor would add a third to a compiled call's host time."""
     # A compiled graph opens its dual level without telling Python. Only Dynamo's tracing of it has told.
-    global _compiled_with_tangents
+    global compiled_with_tangents
     if is_dual_level_open():
-        _compiled_with_tangents |= arguments["compiled"]
+        compiled_with_tangents |= arguments["compiled"]
         return True
-    return bool(arguments["compiled"]) and (_compiled_with_tangents or is_torch_func_active())
+    return bool(arguments["compiled"]) and (compiled_with_tangents or is_torch_func_active())
 
 
 def _split(arguments: Arguments, names: tuple[str, ...]) -> tuple[Named, Named]:
@@ -229,7 +229,7 @@ def _duals(arguments: Arguments, primals: Named) -> Named:
 
 
 def has_tangents(arguments: Arguments) -> bool:
-    return _may_have_tangents(arguments) and bool(_split(arguments, DIFFERENTIABLE)[1])
+    return bool(_split(arguments, DIFFERENTIABLE)[1])
 
 
 # The kernels.
