@@ -209,7 +209,7 @@ void check_sequence(const CacheUpdate& update, int index) {
     default:
       break;
   }
-  if (update.pages.table.data == nullptr) return;
+  if (update.pages.table.data == nullptr || update.is_spare(index)) return;
   const int size = update.pages.size;
   const auto first = static_cast<int>(std::min(update.left_pad(index), update.used[index]));
   for (int slot = first; slot < update.end(index); slot += size - slot % size) {

@@ -298,6 +298,20 @@ def test_bad_starts_of_the_new_keys_leave_held_tokens_alone(starts, device):
     assert not memory[:, :, 8 if device == "cpu" else 12 :].any()
 
 
+@pytest.mark.sanitizer
+def test_a_spare_sequence_of_a_padded_batch_holds_nothing(device):
+    """As transformers pads for a CUDA graph: a total of 0, less the new token, and no pages."""
+    memory = torch.zeros(2, 3, 16, 1, 64, dtype=torch.bfloat16, device=device)
+    ones, expected = memory.new_ones(2, 1, 1, 64), torch.zeros_like(memory)
+    places = {"cache_seqlens": integers([-1, 0], device), "block_table": integers([[-1], [1]], device)}
+    out = fa2.flash_attn_with_kvcache(
+        ones, *memory, ones, ones, memory.new_ones(4, 8), memory.new_zeros(4, 8), **places
+    )
+    expected[:, 1, 0] = 1
+    assert torch.equal(memory, expected)
+    assert out.mean((1, 2, 3)).tolist() == [0, 1]
+
+
 def test_lengths_may_be_one_number_or_none(device):
     q, k, v = torch.randn(3, 2, 9, 2, 16, device=device)
     for module in (fa2, fa3):

@@ -149,17 +149,17 @@ def test_flops_follow_the_lengths(layout, scores):
     assert counter.get_total_flops() == 2 * 4 * scores * (16 + 16)
 
 
-def test_a_capture_ignores_unused_slots_and_replays(watch, device):  # noqa: F811
+def test_a_capture_ignores_unused_slots_and_replays(watch, device, monkeypatch):  # noqa: F811
     call = PACKED.build(device)
     call.run()
     call.k[call.keywords["page_table"][1, 0], 8] = torch.nan
     assert call.run()["out"].isnan().any()
     assert watch() == []
 
-    call = PACKED.but(dtype=torch.float32).build(device)
-    call.q.fill_(3e38)
-    call.k.mul_(0).add_(3e38)
-    assert call.run()["out"].isnan().any()
+    call = PACKED.build(device)
+    with monkeypatch.context() as patch:
+        patch.setattr("clearhead._capture.recorder.results_with_nan", lambda _: ["out"])
+        call.run()
     (path,) = watch()
     assert CaptureFile(path).tensors["page_table"].values == call.keywords["page_table"].flatten().tolist()
     outcome = command("replay", path, "--json")

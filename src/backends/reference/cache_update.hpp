@@ -79,9 +79,15 @@ struct CacheUpdate {
     return greater(rotary.queries_advance ? count : lesser(count, 1), extent_of(fresh, index).length);
   }
 
+  /// A caller that subtracts the new tokens from a spare sequence's total of 0, as transformers does, means no keys.
+  CLEARHEAD_HOST_DEVICE bool is_spare(int index) const {
+    return used[index] < 0 && used[index] == -extent_of(fresh, index).length;
+  }
+
   CLEARHEAD_HOST_DEVICE CacheFault fault(int index) const {
     if (owner(index) < 0 || owner(index) >= owners) return CacheFault::owner;
     if (length_fault(fresh, index) != LengthFault::none) return CacheFault::new_starts;
+    if (is_spare(index)) return left_pad(index) == 0 ? CacheFault::none : CacheFault::left_padding;
     const int count = extent_of(fresh, index).length;
     if (used[index] < 0 || used[index] > capacity() - count) return CacheFault::length;
     if (left_pad(index) < 0 || left_pad(index) > used[index] + count) return CacheFault::left_padding;
@@ -133,7 +139,7 @@ struct UpdateCache : CacheUpdate {
     int index;  // of the sequence
     int head;
     int row;       // in the tensor
-    int position;  // in the sequence; -1 if the row is unused, or its sequence has a fault
+    int position;  // in the sequence; -1 if the row is unused, or its sequence is spare or has a fault
     int column;    // the first
   };
 
@@ -145,6 +151,7 @@ struct UpdateCache : CacheUpdate {
       share.index = last_index_where(batch, [&](int index) { return side.starts[index] <= share.row; });
     }
     if (length_fault(side, share.index) != LengthFault::none || fault(share.index) != CacheFault::none) return share;
+    if (is_spare(share.index)) return share;
     const Extent extent = extent_of(side, share.index);
     if (share.row >= extent.start && share.row < extent.start + extent.length)
       share.position = share.row - extent.start;
