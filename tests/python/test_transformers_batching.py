@@ -97,11 +97,21 @@ def test_half_precision_is_greedy_within_rounding(name, graphs, calls):
     model = build("llama", "cuda").half()
     with clearhead.compat.install(summary=False):
         model.set_attn_implementation(name)
-        texts = generate_batch(model, prompts(), use_cuda_graph=graphs)
+        texts = generate_batch(model, prompts(), use_cuda_graph=graphs, use_async_batching=name == "clearhead")
     assert any(x.get("page_table") is not None for x in calls)
     logits = eager_logits(model.float(), prompts(), texts)
     chosen = logits.gather(-1, torch.tensor(texts, device="cuda")[..., None])[..., 0]
     assert (logits.amax(-1) - chosen).max() < 0.02 * logits.std()
+
+
+@pytest.mark.gpu
+def test_asynchronous_batches_wait_for_their_buffers_to_be_cleared(monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import HostDeviceIOPair
+
+    reset = HostDeviceIOPair.reset
+    monkeypatch.setattr(HostDeviceIOPair, "reset", lambda pair: (torch.cuda._sleep(10**7), reset(pair)))
+    model = build("llama", "cuda")
+    assert_greedy(model, prompts(), generate_batch(model, prompts(), use_async_batching=True))
 
 
 def test_the_model_serves_other_calls_while_a_manager_lives(device):

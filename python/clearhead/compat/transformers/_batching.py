@@ -105,10 +105,19 @@ def _keep_block_table(stock: Callable[..., None], config: Any, *args: Any) -> No
         stock(config, *args)
 
 
+def _wait_for_buffers(stock: Callable[..., Any], manager: Any) -> Any:
+    """transformers 5.17 clears them on the default stream, which on a busy GPU can undo the first batches' inputs."""
+    processor, model = stock(manager), manager.model
+    if model.config._attn_implementation == NAME and model.device.type == "cuda":
+        torch.cuda.synchronize(model.device)
+    return processor
+
+
 @functools.cache
 def admit() -> None:
     """transformers grants continuous batching, its CUDA graphs and its block tables by an implementation's name."""
     _wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_implementation)
+    _wrap(continuous_api.ContinuousBatchingManager, "_create_batch_processor", _wait_for_buffers)
     for module in (initialization, cache):
         _wrap(module, "is_flash_attention_requested", _needs_no_mask)
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
