@@ -59,6 +59,8 @@ CROWDED = {
     "blocks": Case(queries=2100, heads=8, kv_heads=2, mask=Pattern("indices", "scattered", "1h", 4, (128, 128))),
     "small-blocks": Case(queries=2100, heads=4, dim=128, mask=Pattern("indices", "uneven", "11", 9, (64, 64))),
     "patterns": Case(queries=700, keys=8500, dim=128, mask=Pattern("function", "scattered", "1h")),
+    "pool-too-small-forward": Case(queries=3, keys=2500, batch=130, heads=8, dim=16, mask="bhqk"),
+    "pool-too-small-backward": Case(queries=2500, keys=3, batch=130, heads=8, dim=16, mask="bhqk"),
     "booleans": Case(queries=900, keys=4200, batch=2, dim=128, mask="b1qk", mask_block=200),
     "key-padding": Case(queries=500, batch=40, heads=6, mask="b11k", mask_block=100),
     "query-padding": Case(queries=500, batch=3, mask="b1q1", mask_block=100),

@@ -52,8 +52,8 @@ class Orderer {
   __device__ void run() {
     if (threadIdx.x < kStarts) shared_.next_place[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.total = shared_.in_band = shared_.slots = 0;
-    cudaTriggerProgrammaticLaunchCompletion();
     cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();  // only now, so that the next kernel may read the tiles at once
     count_ = block_checks_lengths(params_) ? work_.units * lines_.numbers.count : 0;
 
     describe_entries();

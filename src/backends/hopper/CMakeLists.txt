@@ -1,4 +1,5 @@
-add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp passes.cpp prepare.cu backward/round_sums.cu
+add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp schedule/pool_bits.cu passes.cpp
+                                    prepare.cu backward/round_sums.cu
                                     tangents/general.cu tangents/passes.cpp tangents/plain.cu tensor_map.cpp)
 
 # Reading the headers takes three times as long as compiling a kernel, so kernels share files.

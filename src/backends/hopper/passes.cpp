@@ -6,6 +6,7 @@
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
 #include "backends/hopper/schedule/order.hpp"
+#include "backends/hopper/schedule/pool_bits.hpp"
 
 namespace clearhead::detail::hopper {
 namespace {
@@ -42,6 +43,7 @@ void lay_out_forward(ForwardArguments& arguments, const Params& params, const Ma
 void plan_mask(const Params& params, const MaskPlan& plan, const Launch& launch) {
   gpu::classify_tiles(params, plan.tiles, launch);
   gpu::order_masked_work(params, plan.tiles, plan.work, launch);
+  pool_bits(params, plan, launch);
 }
 
 PanelSums place_sums(const Params& params, const Side& side, int dim, int copies, WorkspaceCursor& workspace) {

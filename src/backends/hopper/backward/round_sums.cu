@@ -6,6 +6,7 @@ namespace clearhead::detail::hopper {
 namespace {
 
 constexpr int kThreads = 4 * kGroupRows;  // four for each row
+constexpr int kMaskedHeads = 4;
 
 struct Gradient {
   PanelSums sums;
@@ -64,7 +65,7 @@ __device__ void round_row(const Gradient& gradient, int sequence, int head, int 
 }
 
 /// A block takes 64 rows of one head of one gradient.
-template <class T, int kWidth, bool kMasked>
+template <class T, int kWidth>
 __device__ void round_tile(const Job& job, int which, int index, int tile_number, int head) {
   const Params& params = job.params;
   const Gradient& gradient = job.gradients[which];
@@ -76,14 +77,37 @@ __device__ void round_tile(const Job& job, int which, int index, int tile_number
   cudaGridDependencySynchronize();
   if ((params.ragged() && job.table->lengths_valid == 0) || tile * kGroupRows + row_in_tile >= extent.length) return;
   int copies = gradient.copies;
-  if (kMasked) {
-    if (!job.mask.sum_of(index, sequence, tile, head).zeroed) return;
-  } else if (which == 0) {
+  if (which == 0) {
     if (stored_directly(contributors(params.band, sequence, job.shape, tile))) return;
     if (!job.sums_zeroed && job.tallies.at(tile_number, head, 0) == 0) copies = 0;  // these queries see nothing
   }
   const int row = extent.start + tile * kGroupRows + row_in_tile;
   round_row<T, kWidth>(gradient, index, head * gradient.copies, row, copies, gradient.target.at<T>(index, head, row));
+}
+
+/// Under a mask, few tiles of q's gradient may be left to round. So a block looks at kMaskedHeads heads of one at once.
+template <class T, int kWidth>
+__device__ void round_masked_tiles(const Job& job, uint32_t block) {
+  const Params& params = job.params;
+  const Gradient& gradient = job.gradients[0];
+  const int first_head = block % gradient.heads * kMaskedHeads;
+  cudaGridDependencySynchronize();
+  if (params.ragged() && job.table->lengths_valid == 0) return;
+  for (int number = block / gradient.heads; number < gradient.tiles.count; number += gradient.numbers) {
+    const int index = gradient.tiles.sequence_with(number, params, params.queries);
+    if (gradient.tiles.is_past_rows(index, params, params.queries)) return;
+    const Sequence sequence = sequence_of(params, index);
+    const int tile = number - gradient.tiles.first_of(index, sequence.queries.start);
+    const int rows = sequence.queries.length - tile * kGroupRows;
+    const bool asks = rows > 0 && lane_index() < lesser(kMaskedHeads, params.queries.heads - first_head);
+    uint32_t heads =
+        __ballot_sync(kWholeWarp, asks && job.mask.sum_of(index, sequence, tile, first_head + lane_index()).zeroed);
+    const int row = sequence.queries.start + tile * kGroupRows + threadIdx.x / 4;
+    for (; heads != 0 && thread_index() / 4 < rows; heads &= heads - 1) {
+      const int head = first_head + __ffs(heads) - 1;
+      round_row<T, kWidth>(gradient, index, head, row, 1, gradient.target.at<T>(index, head, row));
+    }
+  }
 }
 
 /// A block takes 64 rows of one gradient of a tile that was split under a mask.
@@ -107,13 +131,15 @@ __global__ void __launch_bounds__(kThreads, 4) round_sums_kernel(const __grid_co
   int which = 0;
   for (; block >= job.gradients[which].blocks(); ++which) block -= job.gradients[which].blocks();
   const Gradient& gradient = job.gradients[which];
-  if (kMasked && which != 0) return round_split_tile<T, kWidth>(job, gradient, block);
+  if constexpr (kMasked) {
+    return which == 0 ? round_masked_tiles<T, kWidth>(job, block) : round_split_tile<T, kWidth>(job, gradient, block);
+  }
   const Side& side = which == 0 ? job.params.queries : job.params.keys;
 #pragma unroll 1
   for (int number = block / side.heads; number < gradient.tiles.count; number += gradient.numbers) {
     const int index = gradient.tiles.sequence_with(number, job.params, side);
     if (gradient.tiles.is_past_rows(index, job.params, side)) break;
-    round_tile<T, kWidth, kMasked>(job, which, index, number, block % side.heads);
+    round_tile<T, kWidth>(job, which, index, number, block % side.heads);
   }
   // Even with nothing to do, since the next kernel waits for this one alone.
   if (blockIdx.x == 0) cudaGridDependencySynchronize();
@@ -145,8 +171,9 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
   const bool rounds_queries = arguments.summing == Summing::zeroed || arguments.summing == Summing::started ||
                               (params.masked() && arguments.summing == Summing::finished && !params.deterministic);
   const auto query_tiles = rounds_queries ? arguments.tallies.tiles : TileNumbers<kGroupRows>{};
+  const int query_heads = ceil_div(params.queries.heads, params.masked() ? kMaskedHeads : 1);
   Job job{params,
-          {{arguments.grad_q_sums, tensors.grad_q, query_tiles, params.queries.heads, params.key_dim, 1, score_factor},
+          {{arguments.grad_q_sums, tensors.grad_q, query_tiles, query_heads, params.key_dim, 1, score_factor},
            key_side(arguments.grad_k_sums, tensors.grad_k, params.key_dim, score_factor),
            key_side(arguments.grad_v_sums, tensors.grad_v, params.value_dim, arguments.keep_scale)},
           arguments.tallies,

@@ -53,7 +53,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
 
     // 3. While they run, close the softmax of an item that has ended.
     if (new_item) {
-      results.store_statistics(results.finish(rows.softmax(), shared.items[n - 1]));
+      results.store_statistics(results.finish(rows.close_item(n - 1), shared.items[n - 1]));
       rows.open_item(n);
     }
 
@@ -86,7 +86,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   pin(output);
   shared.v_ring.wait(step);
   multiply<T>(output, weights, columns_of(shared.v_of(step)), add);
-  const FinishedRow<float> row = results.finish(rows.softmax(), shared.items[n]);
+  const FinishedRow<float> row = results.finish(rows.close_item(n), shared.items[n]);
   await_products<0>(output);
   results.store_output(output, shared.items[n]);
   results.store_statistics(row);
@@ -139,7 +139,7 @@ __device__ __forceinline__ void compute_paired(Shared& shared, const ForwardArgu
     } while (!rows.item_ended());
 
     if (has_rows) {
-      const FinishedRow<float> row = results.finish(rows.softmax(), item);
+      const FinishedRow<float> row = results.finish(rows.close_item(n), item);
       results.store_output(output, item);
       results.store_statistics(row);  // last, or the output's fence would wait for these stores
     }

@@ -81,6 +81,7 @@ __device__ __forceinline__ void probe_values_and_load_bias(Shared& shared, const
                                                            bool loads_bias) {
   uint32_t steps = 0;
   for (uint32_t n = 0; shared.items.wait_dozing(n); ++n) {
+    if (kLoadsQueriesFirst<Shared> && n == 0 && !loads_bias) shared.first_queries_landed.doze(0);
     WorkItem& item = shared.items.items[shared.items.ring.slot(n)];
     const bool offset =
         values_share_offset<typename Shared::T, Shared::kValueDim>(arguments.params, item, Shared::kKeys);

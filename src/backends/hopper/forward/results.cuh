@@ -37,7 +37,7 @@ class ForwardResults {
         normaliser_[h] = __shfl_sync(kWholeWarp, row.normaliser, h, 4) * arguments_.keep_scale;
       }
     }
-    if (softmax.sums_rounded()) {
+    if (softmax.sums_rounded()) [[unlikely]] {
 #pragma unroll
       for (int h = 0; h < 2; ++h) normaliser_[h] *= softmax.exact_over_rounded(h, sums[h]);
     }

@@ -17,15 +17,21 @@ class ForwardRows {
   __device__ __forceinline__ ForwardRows(Shared& shared, const ForwardArguments& arguments, int group)
       : shared_(shared), arguments_(arguments), group_(group), unit_(arguments.score_unit) {}
 
-  __device__ __forceinline__ const RunningSoftmax& softmax() const { return softmax_; }
+  /// After the item's last step.
+  __device__ __forceinline__ const RunningSoftmax& close_item(uint32_t n) {
+    if (softmax_.sums_rounded()) [[unlikely]] {
+      probed(n).wait(n / ItemQueue::kSlots);
+      if (!agreed(shared_.items[n].sums_rounded)) softmax_.drop_rounded_sums();
+    }
+    return softmax_;
+  }
 
   /// Whether the step that was weighed or skipped last ended its item.
   __device__ __forceinline__ bool item_ended() const { return last_; }
 
   __device__ __forceinline__ void open_item(uint32_t n) {
     softmax_.reset();
-    if (ptx::mbarrier_test_wait_parity(&probed(n).state, n / ItemQueue::kSlots & 1U) && !shared_.items[n].sums_rounded)
-      softmax_.drop_rounded_sums();
+    consult_probe(n);
     if (kGeneral) slope_ = alibi_slope(arguments_.params, shared_.items[n].index, shared_.items[n].head, unit_);
     if (drops<Shared::kVariant>(arguments_)) draw_query_words(shared_.items[n]);
   }
@@ -60,14 +66,22 @@ class ForwardRows {
       drop(values, shared_.notes_of(step).dropout_words[block]);
       keep(block, values);
     };
+    const auto round = [&] {
+      softmax_.template add_rounded<T>(weights);
+      consult_probe(n);
+    };
+    const auto round_undropped = [&] {
+      softmax_.template add_rounded<T>(scores);
+      consult_probe(n);
+    };
     shared_.k_ring.release(step);
     last_ = false;
 
     // Softcap, bias and ALiBi. A whole tile with only a softcap takes its tanh and its exponentials in one pass.
     if constexpr (kGeneral) {
-      if (agreed(arguments_.only_caps && flags_ == 0 && softmax_.settled()) && !softmax_.sums_rounded()) {
+      if (agreed(arguments_.only_caps && flags_ == 0 && softmax_.settled())) {
         const auto cap = [&](float product) { return capped(arguments_, product); };
-        if (softmax_.try_update(scores, cap, keep)) return false;
+        if (softmax_.try_update(scores, cap, keep, round)) return false;
       } else if (arguments_.only_alibi) {
         score_block(n, step).add_alibi(scores, slope_);
       } else if (arguments_.changes_scores) {
@@ -89,17 +103,9 @@ class ForwardRows {
       }
     }
 
-    // The sum of the rounded weights is that before dropout too.
-    const bool dropout = drops<Shared::kVariant>(arguments_);
-    if (dropout && !sums_rounded(n)) {
-      return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
-    }
-    const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
-    if (dropout || sums_rounded(n)) {
-      softmax_.template add_rounded<T>(weights);
-      if (dropout) drop(weights, shared_.notes_of(step));
-    }
-    return moved;
+    return drops<Shared::kVariant>(arguments_)
+               ? softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep, round_undropped)
+               : softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep, round);
   }
 
   __device__ __forceinline__ void shrink(Fragment<Shared::kValueDim>& output) const {
@@ -112,13 +118,10 @@ class ForwardRows {
     return shared_.probed[shared_.items.ring.slot(n)];
   }
 
-  /// Waits for the probe as late as can be, since it reads from global memory.
-  __device__ __forceinline__ bool sums_rounded(uint32_t n) {
-    if (!softmax_.sums_rounded()) return false;
-    probed(n).wait(n / ItemQueue::kSlots);
-    if (agreed(shared_.items[n].sums_rounded)) return true;
-    softmax_.drop_rounded_sums();
-    return false;
+  /// Does not wait for it: until it has answered, the rounded weights are summed in case.
+  __device__ __forceinline__ void consult_probe(uint32_t n) {
+    const bool answered = ptx::mbarrier_test_wait_parity(&probed(n).state, n / ItemQueue::kSlots & 1U);
+    if (agreed(answered && !shared_.items[n].sums_rounded)) softmax_.drop_rounded_sums();
   }
 
   __device__ __forceinline__ ScoreBlock<false, kKeys> score_block(uint32_t n, uint32_t step) const {
@@ -140,17 +143,6 @@ class ForwardRows {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       weights[i] = arguments_.dropout.keeps(query_words_[half(i)], for_element(key_words, i)) ? weights[i] : 0;
-    }
-  }
-
-  __device__ __forceinline__ void drop(PackedFragment<kKeys>& weights, const KeyNotes<kKeys>& notes) const {
-#pragma unroll
-    for (int w = 0; w < weights.kSize; ++w) {
-      const Four<uint32_t> key_words = notes.dropout_words[w / 4].fours[threadIdx.x % 4];
-      const auto keeps = [&](int i) {
-        return arguments_.dropout.keeps(query_words_[half(i)], for_element(key_words, i));
-      };
-      weights.words[w] &= (keeps(2 * w) ? 0xFFFFU : 0U) | (keeps(2 * w + 1) ? 0xFFFF0000U : 0U);
     }
   }
 

@@ -23,6 +23,12 @@ struct MaskPlan {
   uint32_t* bits = nullptr;  // see visible_bits.cuh; null without a mask
   int most_finished_parts = 0;
 
+  /// The bits of as many cut tiles as there is room for, made once for all heads. The planning warps make the others.
+  uint32_t* pool = nullptr;
+  int pool_tiles = 0;
+  unsigned long long* pooled = nullptr;  // counts the cut tiles, from zero
+  int* first_pooled = nullptr;           // for each word of the lines that has a cut tile
+
   CLEARHEAD_HOST_DEVICE bool given() const { return bits != nullptr; }
 
   CLEARHEAD_HOST_DEVICE MaskedSum sum_of(int index, const Sequence& sequence, int tile, int head) const {

@@ -57,10 +57,6 @@ class MaskedPlanner {
 
   __device__ __forceinline__ static int run_of_heads(const WorkItem& item) { return kOverKeys ? item.run : 1; }
 
-  __device__ __forceinline__ static Corner corner(const WorkItem& item, int tile) {
-    return {(kOverKeys ? tile : item.tile) * kQueries, (kOverKeys ? item.tile : tile) * kKeys};
-  }
-
   __device__ __forceinline__ void plan(const WorkItem& item) {
     if (agreed(item.steps.empty())) {
       const Extent& across = kOverKeys ? item.sequence.queries : item.sequence.keys;
@@ -78,9 +74,7 @@ class MaskedPlanner {
         word = last_word(item, head);
         continue;
       }
-      const gpu::TileBits bits = line_of(item, head).bits[word];
-      if (agreed(bits.seen != 0)) plan_word(item, head, word, bits, number);
-      --word;
+      plan_word(item, head, word--, number);
     }
   }
 
@@ -89,13 +83,16 @@ class MaskedPlanner {
   }
 
   /// Each lane works out the step of one tile. `number` counts the steps of the item's whole line.
-  __device__ __forceinline__ void plan_word(const WorkItem& item, int head, int word, gpu::TileBits bits, int& number) {
+  __device__ __forceinline__ void plan_word(const WorkItem& item, int head, int word, int& number) {
+    const gpu::TileBits* at = line_of(item, head).bits + word;
+    const gpu::TileBits bits = *at;
+    if (agreed(bits.seen == 0)) return;
+    int pooled = bits.cut != 0 ? mask_.first_pooled[at - mask_.tiles.lines(kOverKeys).bits] : 0;
+    pooled += __popc(bits.cut & ((1U << lane_index()) - 1));
     Step own{word * gpu::kTilesPerWord + lane_index(), head, 0, 0};
-    int pattern = MaskLists::kWhole;
     if ((bits.seen >> lane_index() & 1U) != 0) {
       own.flags = hiding_flags(item, own.tile) | ((bits.cut >> lane_index() & 1U) != 0 ? Step::kMasked : 0U);
       complete_(own, item);
-      if (own.is(Step::kMasked)) pattern = pattern_at(arguments_.params.mask_lists, item, head, corner(item, own.tile));
     }
 #pragma unroll 1
     for (uint32_t left = bits.seen; agreed(left != 0); left ^= 1U << (31 - __clz(left))) {
@@ -105,13 +102,9 @@ class MaskedPlanner {
       for (int member = 0; member < run_of_heads(item); ++member) {
         if (agreed(number++ < item.steps.begin)) continue;
         queue_.reserve(planned_);
-        if (cut && agreed(member > 0 && number > item.steps.begin + 1)) {
-          repeat_bits();
-        } else if (cut) {
-          write_visible_bits<kOverKeys, kQueries, kKeys>(bits_of_step<kSquares>(mask_, planned_), arguments_, item,
-                                                         own.head, corner(item, own.tile - lane_index() + lane),
-                                                         __shfl_sync(kWholeWarp, pattern, lane));
-        }
+        if (cut)
+          write_bits(item, own.head, own.tile - lane_index() + lane,
+                     __reduce_max_sync(kWholeWarp, lane_index() == lane ? pooled : 0));
         const bool last = agreed(number == item.steps.end);
         queue_.push(planned_++, {own.tile, own.head + member, own.rank, own.flags | (last ? Step::kLast : 0U)}, lane);
         if (last) return;
@@ -119,13 +112,29 @@ class MaskedPlanner {
     }
   }
 
-  __device__ __forceinline__ void repeat_bits() const {
+  __device__ __forceinline__ void write_bits(const WorkItem& item, int head, int tile, int pooled) const {
+    uint32_t* words = bits_of_step<kSquares>(mask_, planned_);
+    if (pooled < mask_.pool_tiles) [[likely]] {
+      const uint4* source = reinterpret_cast<const uint4*>(mask_.pool) + int64_t{pooled} * kSquares * 32 + lane_index();
+      uint4 copies[kSquares];
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      const int at = square * 32 + lane_index();
-      reinterpret_cast<uint4*>(bits_of_step<kSquares>(mask_, planned_))[at] =
-          reinterpret_cast<const uint4*>(bits_of_step<kSquares>(mask_, planned_ - 1))[at];
+      for (int square = 0; square < kSquares; ++square) copies[square] = source[square * 32];
+#pragma unroll
+      for (int square = 0; square < kSquares; ++square)
+        reinterpret_cast<uint4*>(words)[square * 32 + lane_index()] = copies[square];
+      return;
     }
+    const CutTile cut{arguments_.params,
+                      mask_.tiles.booleans,
+                      item.index,
+                      item.sequence,
+                      head,
+                      {kQueries, kKeys},
+                      kOverKeys,
+                      item.tile,
+                      tile};
+#pragma unroll 1
+    for (int square = 0; square < kSquares; ++square) cut.write(words, square);
   }
 
   Queue& queue_;

@@ -1,9 +1,15 @@
 #include "backends/hopper/schedule/order.hpp"
 
+#include <algorithm>
+
 #include "backends/hopper/schedule/steps.hpp"
 
 namespace clearhead::detail::hopper {
 namespace {
+
+/// Room for the bits of a mask's cut tiles: 32 MiB, or if that is more, enough for the edges of documents.
+constexpr int64_t kLeastPooledSquares = 1 << 16;
+constexpr int64_t kPooledTilesInLine = 4;
 
 bool looks_ahead_freely(const Params& params) {
   return params.band.right == kUnbounded;
@@ -101,12 +107,24 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
   MaskPlan plan;
   plan.tiles =
       gpu::place_mask_tiles(params, shape, of_queries, over_keys ? LineDetail::bits : LineDetail::none, workspace);
+  const size_t end_of_zeroed = workspace.used();
+  plan.pooled = workspace.take<unsigned long long>(1);
+  plan.tiles.zeroed_bytes += workspace.used() - end_of_zeroed;
   plan.work = gpu::place_masked_work(
       params, plan.tiles,
       {.over_keys = over_keys, .unit_heads = params.group(), .blocks = blocks, .in_order = in_order},
       /*splits=*/over_keys, workspace);
   const int squares = shape.queries * shape.keys / (kGroupRows * kGroupRows);
   plan.bits = workspace.take<uint32_t>(int64_t{blocks} * MaskPlan::kSteps * squares * MaskPlan::kSquareWords);
+
+  const gpu::TileLines& lines = plan.tiles.lines(over_keys);
+  const int64_t count = int64_t{lines.numbers.count} * (params.queries.heads / lines.sharing_heads);
+  const int64_t room = greater(kLeastPooledSquares / squares, kPooledTilesInLine * count);
+  plan.pool_tiles =
+      static_cast<int>(std::min({room, count * plan.tiles.lines(!over_keys).numbers.tiles, int64_t{kMaxRows}}));
+  plan.pool = workspace.take<uint32_t>(int64_t{plan.pool_tiles} * squares * MaskPlan::kSquareWords);
+  plan.first_pooled = workspace.take<int>(count * lines.words);
+
   // Those limits are for a problem's typical row, whose longest rows have twice as many parts.
   plan.most_finished_parts = 2 * reach_limits(params, head_class_of(params)).finished_up_to / shape.keys;
   return plan;

@@ -28,9 +28,9 @@ struct ItemQueue {
     return agreed((*this)[n].index >= 0);
   }
 
-  /// For a warp with nothing else to do. Only the first item is urgent.
+  /// For a warp with nothing else to do.
   __device__ __forceinline__ bool wait_dozing(uint32_t n) {
-    if (n > 0) ring.filled[ring.slot(n)].doze(n / kSlots);
+    ring.filled[ring.slot(n)].doze(n / kSlots);
     return wait(n);
   }
 

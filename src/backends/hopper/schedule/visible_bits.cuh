@@ -1,5 +1,5 @@
-// How a mask's bits for a cut tile reach the computing warps. Shared memory is full, so the planning warp writes them
-// to a ring in global memory, a word for each thread and square of 64 × 64 scores, in the order of a Fragment.
+// How a mask's bits for a cut tile reach the computing warps. They are a word for each thread and square of 64 × 64
+// scores, in the order of a Fragment. Shared memory is full, so the planning warp puts them in a ring in global memory.
 #pragma once
 
 #include "backends/hopper/arguments.hpp"
@@ -60,14 +60,18 @@ __device__ __forceinline__ uint32_t transposed(uint32_t word) {
   return word;
 }
 
-/// A whole warp writes one square. bits_of(lines, first, distance) gives two rows of it, or columns unless `by_rows`.
+/// A whole warp writes one square. bits_of(member) gives a row of it, or a column unless `by_rows`.
 template <class BitsOf>
 __device__ __forceinline__ void write_square(uint32_t* square, bool by_rows, BitsOf bits_of) {
   // A lane serves the four threads that share rows `upper` and `upper + 8`.
   const int lane = lane_index();
   const int upper = lane / 8 * 16 + lane % 8;
-  uint64_t lines[2];
-  bits_of(lines, by_rows ? upper : lane, by_rows ? 8 : 32);
+  uint64_t lines[2] = {};
+#pragma unroll 1
+  for (int turn = 0; turn < 2; ++turn) {
+    lines[0] = lines[1];
+    lines[1] = bits_of(by_rows ? upper + 8 * turn : lane + 32 * turn);
+  }
   uint32_t parts[4];  // the upper and the lower row of the left half, and then of the right
 #pragma unroll
   for (int part = 0; part < 4; ++part) parts[part] = static_cast<uint32_t>(lines[part % 2] >> part / 2 * 32);
@@ -91,79 +95,36 @@ __device__ __forceinline__ void write_square(uint32_t* square, bool by_rows, Bit
   reinterpret_cast<uint4*>(square)[lane] = {parts[0], parts[1], parts[2], parts[3]};
 }
 
-/// A tile's first query and key.
-struct Corner {
-  int query;
-  int key;
+/// A tile of one sequence and head. With over_keys, a fragment's rows are keys.
+struct CutTile {
+  const Params& params;
+  const gpu::PackedBooleans& booleans;
+  int index;
+  const Sequence& sequence;
+  int head;
+  TileShape shape;
+  bool over_keys;
+  int own_tile;  // of the side that an item keeps
+  int streamed_tile;
+
+  __device__ __forceinline__ int squares() const { return shape.queries * shape.keys / (kGroupRows * kGroupRows); }
+
+  /// A whole warp calls this. `words` are the whole tile's.
+  __device__ __forceinline__ void write(uint32_t* words, int square) const {
+    const int columns = over_keys ? shape.queries : shape.keys;
+    const int top = own_tile * (over_keys ? shape.keys : shape.queries) + square / (columns / kGroupRows) * kGroupRows;
+    const int left = streamed_tile * columns + square % (columns / kGroupRows) * kGroupRows;
+    const bool by_key = params.mask_lists.ranges != nullptr;
+    const bool by_rows = by_key == over_keys;
+    const int last = (by_key ? sequence.keys : sequence.queries).length - 1;
+    write_square(words + square * MaskPlan::kSquareWords, by_rows, [&](int member) {
+      member = lesser(member + (by_rows ? top : left), last);
+      const int first = by_rows ? left : top;
+      if (!params.mask_lists.given()) return booleans.at(index, head, first)[int64_t{member} * booleans.query_stride];
+      const MaskView view(params.mask_lists, index, sequence, head);
+      return by_key ? view.queries_of(member, first) : view.keys_of(member, first);
+    });
+  }
 };
-
-/// The pattern that holds a tile, if any. No tile lies in two.
-__device__ __forceinline__ int pattern_at(const MaskLists& lists, const WorkItem& item, int head, Corner corner) {
-  int pattern = MaskLists::kWhole;
-  if (lists.cuts == nullptr) return pattern;
-  MaskView(lists, item.index, item.sequence, head)
-      .for_each_block(corner.query, {corner.key, corner.key + 1}, [&](Range /*keys*/, int cut) { pattern = cut; });
-  return pattern;
-}
-
-/// A whole warp writes the bits of the step's tile at this corner. With kTransposed, a fragment's rows are keys.
-template <bool kTransposed, int kQueries, int kKeys>
-__device__ __forceinline__ void write_visible_bits(uint32_t* words, const CommonArguments& arguments,
-                                                   const WorkItem& item, int head, Corner corner, int pattern) {
-  const int first_query = corner.query;
-  const int first_key = corner.key;
-  constexpr int kAcross = (kTransposed ? kQueries : kKeys) / kGroupRows;
-  const auto for_each_square = [&](bool by_key, auto bits_at) {
-#pragma unroll 1
-    for (int square = 0; square < kQueries * kKeys / (kGroupRows * kGroupRows); ++square) {
-      const int query = first_query + kGroupRows * (kTransposed ? square % kAcross : square / kAcross);
-      const int key = first_key + kGroupRows * (kTransposed ? square / kAcross : square % kAcross);
-      const int last = (by_key ? item.sequence.keys : item.sequence.queries).length - 1;
-      write_square(words + square * MaskPlan::kSquareWords, by_key == kTransposed,
-                   [&](uint64_t(&lines)[2], int member, int distance) {
-                     member += by_key ? key : query;
-                     bits_at(lines, lesser(member, last), lesser(member + distance, last), by_key ? query : key);
-                   });
-    }
-  };
-
-  const MaskLists& lists = arguments.params.mask_lists;
-  const auto view_of_item = [&] { return MaskView(lists, item.index, item.sequence, head); };
-  if (lists.ranges != nullptr) {
-    const MaskView view = view_of_item();
-    for_each_square(true, [&](uint64_t(&lines)[2], int key, int other_key, int query) {
-      lines[0] = lines[1] = 0;
-#pragma unroll 1
-      for (int entry = 0; entry < lists.entries; ++entry) {
-        const Range ranges[2] = {view.range_of(key, entry), view.range_of(other_key, entry)};
-        lines[0] |= bits_between(ranges[0].begin, ranges[0].end, query);
-        lines[1] |= bits_between(ranges[1].begin, ranges[1].end, query);
-      }
-    });
-    return;
-  }
-
-  // Booleans and patterns are rows of bits.
-  if (!lists.given() || agreed(view_of_item().is_pattern(pattern))) {
-    const gpu::PackedBooleans& booleans = arguments.mask.tiles.booleans;
-    const uint64_t* start =
-        lists.given() ? view_of_item().pattern_row(pattern, first_query) + first_key / 64 % 2
-                      : booleans.at(item.index, head, first_key) + int64_t{first_query} * booleans.query_stride;
-    for_each_square(false, [&](uint64_t(&lines)[2], int query, int other_query, int key) {
-      const uint64_t* column = start + (key - first_key) / 64 * (lists.given() ? 1 : booleans.key_stride);
-      const int stride = lists.given() ? 2 : booleans.query_stride;
-      lines[0] = column[(query - first_query) * stride];
-      lines[1] = column[(other_query - first_query) * stride];
-    });
-    return;
-  }
-  for_each_square(false, [&](uint64_t(&lines)[2], int query, int other_query, int key) {
-#pragma unroll 1
-    for (int turn = 0; turn < 2; ++turn) {
-      lines[0] = lines[1];
-      lines[1] = view_of_item().keys_of(turn == 0 ? query : other_query, key);
-    }
-  });
-}
 
 }  // namespace clearhead::detail::hopper
