@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from cases import Case, check, check_call, named, run
+from cases import Case, assert_accurate, check, check_call, named, run
 from drawn_masks import Pattern
 from steps import assert_same
 
 from clearhead import Mask
+from clearhead._verify.accuracy import Call
 
 pytestmark = pytest.mark.backends("hopper", "ampere")
 
@@ -59,13 +60,29 @@ CROWDED = {
     "blocks": Case(queries=2100, heads=8, kv_heads=2, mask=Pattern("indices", "scattered", "1h", 4, (128, 128))),
     "small-blocks": Case(queries=2100, heads=4, dim=128, mask=Pattern("indices", "uneven", "11", 9, (64, 64))),
     "patterns": Case(queries=700, keys=8500, dim=128, mask=Pattern("function", "scattered", "1h")),
-    "pool-too-small-forward": Case(queries=3, keys=2500, batch=130, heads=8, dim=16, mask="bhqk"),
-    "pool-too-small-backward": Case(queries=2500, keys=3, batch=130, heads=8, dim=16, mask="bhqk"),
+    "pool-too-small-forward": Case(queries=3, keys=2500, batch=110, heads=8, dim=8, mask="bhqk"),
+    "pool-too-small-backward": Case(queries=2500, keys=3, batch=110, heads=8, dim=8, mask="bhqk"),
     "booleans": Case(queries=900, keys=4200, batch=2, dim=128, mask="b1qk", mask_block=200),
     "key-padding": Case(queries=500, batch=40, heads=6, mask="b11k", mask_block=100),
     "query-padding": Case(queries=500, batch=3, mask="b1q1", mask_block=100),
     "one-key-tile": Case(queries=9000, keys=77, heads=8, kv_heads=1, dim=128, mask=Pattern("ranges")),
 }
+
+
+@pytest.mark.parametrize("length", [2048, 64], ids=["overlapping", "too-little-work"])
+def test_the_backward_begins_while_later_heads_are_prepared(gpu_target, length):
+    """Too large for the oracle at once, so each document of one head is judged alone."""
+    torch.manual_seed(0)
+    q, k, v, grad = torch.randn(4, 1, 8192, 32, 64, dtype=torch.bfloat16, device=gpu_target.device)
+    start = torch.arange(8192, device=gpu_target.device) // length * length
+    mask = Mask.from_ranges(torch.stack([start, start + length], -1).view(1, 1, -1, 1, 2))
+    results = run(Call(q, k, v, {"layout": "bshd", "mask": mask}, grad), gpu_target)
+    for head in (0, 7, 8, 31):
+        own = {
+            name: x[:, :, head].reshape(-1, length, 1, 64)
+            for name, x in (results | {"q": q, "k": k, "v": v, "grad": grad}).items()
+        }
+        assert_accurate(Call(own.pop("q"), own.pop("k"), own.pop("v"), {"layout": "bshd"}, own.pop("grad")), own)
 
 
 @named(CROWDED)

@@ -44,6 +44,8 @@ class Orderer {
     int next_place[kStarts];
     int by_warp[kWarps][kStarts];
     int slots;
+    int trailing_start;  // of the first item of a unit that does not lead
+    int trailing_place;
   };
 
   __device__ Orderer(const Job& job, Shared& shared)
@@ -52,6 +54,7 @@ class Orderer {
   __device__ void run() {
     if (threadIdx.x < kStarts) shared_.next_place[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.total = shared_.in_band = shared_.slots = 0;
+    if (threadIdx.x == 0) shared_.trailing_start = shared_.trailing_place = kMaxWorkItems;
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();  // only now, so that the next kernel may read the tiles at once
     count_ = block_checks_lengths(params_) ? work_.units * lines_.numbers.count : 0;
@@ -67,10 +70,15 @@ class Orderer {
     count_starts();
     place_items();
     const int items = shared_.next_place[kStarts - 1] * (work_.over_keys ? 1 : work_.unit_heads);
-    if (threadIdx.x == 0) *work_.counter = {{items, 0, 0}, shared_.slots, 2 * shared_.in_band > shared_.total};
+    const bool leads =
+        shared_.trailing_start < kStarts && total / kStarts * shared_.trailing_start >= work_.leading_steps;
+    if (threadIdx.x == 0)
+      *work_.counter = {{items, 0, leads ? shared_.trailing_place : 0}, shared_.slots, head_by_head()};
   }
 
  private:
+  __device__ bool head_by_head() const { return 5 * shared_.in_band > 4 * shared_.total; }
+
   __device__ int unit_of(int entry) const { return entry / lines_.numbers.count; }
 
   __device__ const LineSummary& summary_of(int entry, int member) const {
@@ -116,6 +124,11 @@ class Orderer {
   __device__ static void add_up(unsigned long long& total, int64_t own) {
     own = reduce_lanes<1, kWarpSize>(own, [](int64_t a, int64_t b) { return a + b; });
     if (lane_index() == 0) atomicAdd(&total, static_cast<unsigned long long>(own));
+  }
+
+  __device__ static void keep_least(int& least, int own) {
+    own = __reduce_min_sync(kWholeWarp, own);
+    if (lane_index() == 0) atomicMin(&least, own);
   }
 
   /// Lengths are rounded up to a power of two. So a unit's neighbouring tiles move together, and still share the cache.
@@ -177,7 +190,8 @@ class Orderer {
     if (entry.sequence < 0 || entry.tile == 0 || lines_.sharing_heads < work_.unit_heads) return false;
     const LineSummary& own = summary_of(index, 0);
     const LineSummary& before = summary_of(index - 1, 0);
-    return work_.starts[index - 1] <= work_.starts[index] && before.end <= own.end &&
+    // Head by head, a shorter line from the same end would overtake.
+    return work_.starts[index - 1] <= work_.starts[index] && before.end + (head_by_head() ? 1 : 0) <= own.end &&
            before.count == before.span().size() && own.count == own.span().size();
   }
 
@@ -219,7 +233,13 @@ class Orderer {
         shared_.next_place[threadIdx.x] = next;
       }
       __syncthreads();
-      write_items(work_.items + place + shared_.by_warp[warp][start], index, entry, items);
+      place += shared_.by_warp[warp][start];
+      write_items(work_.items + place, index, entry, items);
+      if (work_.leading_units != 0) {
+        const bool trails = items != 0 && unit_of(index) >= work_.leading_units;
+        keep_least(shared_.trailing_start, trails ? start : kMaxWorkItems);
+        keep_least(shared_.trailing_place, trails ? place : kMaxWorkItems);
+      }
       __syncwarp();
     }
     __syncthreads();

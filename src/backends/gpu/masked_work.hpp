@@ -35,7 +35,7 @@ struct SplitTile {
 
 struct MaskedCounter : WorkCounter {
   int slots;
-  int head_by_head;  // see hopper::QuerySteps; most of the work lies in a band
+  int head_by_head;  // see hopper::QuerySteps; nearly all of the work lies in a band
 };
 
 struct MaskedWork {
@@ -51,6 +51,11 @@ struct MaskedWork {
   MaskedEntry* entries = nullptr;  // [units, numbers]
   std::uint8_t* starts = nullptr;  // likewise; when each should start, in parts of the whole time
   SplitTile* splits = nullptr;
+
+  /// The counter's leading_items are those before the first item of a later unit than these. They are none unless they
+  /// have at least so many steps.
+  int leading_units = 0;
+  int64_t leading_steps = 0;
 
   /// The heads of a tile of queries share one element of `items`.
   CLEARHEAD_HOST_DEVICE MaskedItem item_at(int number) const {

@@ -82,6 +82,11 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
       alone ? workspace.take<gpu::WorkCounter>(arguments.work.most_items(params)) : arguments.work.table;
   arguments.places = workspace.take<gpu::WorkPlace>(arguments.work.most_numbers(params));
   arguments.mask = place_mask_plan(params, shape, /*over_keys=*/true, machine.multiprocessors, workspace);
+  if (params.masked()) {
+    arguments.mask.work.leading_units = arguments.overlap.leading_heads;
+    arguments.mask.work.leading_steps =
+        static_cast<int64_t>(kStepsWhilePreparing * static_cast<double>(params.row_count()) / kGroupRows);
+  }
 
   arguments.query_blocks = {nullptr, TileNumbers<kBlockColumns>::of(params, params.queries)};
   arguments.query_blocks.data = workspace.take<QueryBlock>(arguments.query_blocks.size(params.queries.heads));

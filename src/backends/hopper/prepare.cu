@@ -97,6 +97,7 @@ struct BackwardJob {
   QuerySources sources;
   Crew trailing;  // the blocks that fill; they have heads only with an Overlap
   Crew leading;
+  Crew all;                 // replaces both where a mask leaves the leading items too short
   PanelSums zeroed_sums;    // with no panels if the first addition stores
   bool zeroes_blind_tiles;  // as no later kernel will
   MaskPlan mask;            // if given, it says for each tile and head which of those two applies
@@ -262,7 +263,8 @@ __global__ void __launch_bounds__(kOverlapThreads, 1) prepare_backward_kernel(co
   } else if (job.params.ragged()) {
     fill_unused(job.params, job.tensors, job.leading.first_block);
   }
-  write_query_blocks<T>(job, leads ? job.leading : job.trailing);
+  const bool together = job.all.blocks != 0 && job.mask.work.counter->leading_items == 0;
+  write_query_blocks<T>(job, together ? job.all : leads ? job.leading : job.trailing);
   if (leads) release_leading_items(job);
 }
 
@@ -294,6 +296,9 @@ void assign_crews(BackwardJob& job, const BackwardArguments& arguments, const Ma
   job.leading = {1 + job.trailing.blocks, blocks, warps, 0, leading_heads};
   job.leading.run = cheapest_run(job.leading, numbers);
   job.trailing.run = cheapest_run(job.trailing, numbers);
+  if (!job.mask.given()) return;
+  job.all = {1, job.trailing.blocks + blocks, kMostWarps, 0, heads};
+  job.all.run = cheapest_run(job.all, numbers);
 }
 
 }  // namespace
@@ -318,6 +323,7 @@ void prepare_backward(const BackwardArguments& arguments, const BackwardTensors&
                   .sources = arguments.sources,
                   .trailing = {},
                   .leading = {},
+                  .all = {},
                   .zeroed_sums = arguments.summing == Summing::zeroed || masked ? arguments.grad_q_sums : PanelSums{},
                   .zeroes_blind_tiles = arguments.summing == Summing::finished,
                   .mask = masked ? arguments.mask : MaskPlan{}};

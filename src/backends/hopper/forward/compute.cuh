@@ -52,6 +52,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
     multiply<T>(output, weights, columns_of(shared.v_of(step - 1)), add);
 
     // 3. While they run, close the softmax of an item that has ended.
+    rows.sum_rounded(weights, new_item ? n - 1 : n);
     if (new_item) {
       results.store_statistics(results.finish(rows.close_item(n - 1), shared.items[n - 1]));
       rows.open_item(n);
@@ -86,6 +87,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   pin(output);
   shared.v_ring.wait(step);
   multiply<T>(output, weights, columns_of(shared.v_of(step)), add);
+  rows.sum_rounded(weights, n);
   const FinishedRow<float> row = results.finish(rows.close_item(n), shared.items[n]);
   await_products<0>(output);
   results.store_output(output, shared.items[n]);
@@ -129,6 +131,7 @@ __device__ __forceinline__ void compute_paired(Shared& shared, const ForwardArgu
         pin(output);
         shared.v_ring.wait(step);
         multiply<T>(output, weights, columns_of(shared.v_of(step)), true);
+        rows.sum_rounded(weights, n);
         await_products<0>(output, weights);
       } else {
         rows.skip(n, step);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/hopper/scores.cuh"
+#include "backends/mma/instructions.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -15,8 +16,6 @@ __device__ __forceinline__ FinishedRow<float> with_sink(const FinishedRow<float>
 /// Exponentials are taken against a reference, which is the row's maximum as of some earlier step. FlashAttention-4
 /// moves it only when the maximum has outgrown it. Here most steps do not even look for the maximum: their sum shows
 /// whether the reference was good enough, and if not the step is taken again.
-///
-/// Until drop_rounded_sums, each step also sums its weights as rounded (see probe.cuh), by calling `round`.
 class RunningSoftmax {
  public:
   __device__ __forceinline__ void reset() {
@@ -24,21 +23,22 @@ class RunningSoftmax {
     for (int h = 0; h < 2; ++h) {
       reference_[h] = -kInfinity<float>;
       sum_[h] = 0;
-      minus_rounded_[h] = 0;
+      rounded_sum_[h] = 0;
     }
     unsettled_ = true;
   }
 
   /// Calls keep(block, values) with the exponentials of each block of 16 columns, perhaps twice over. Returns whether
   /// what was summed before has to shrink by `shrink`.
-  template <int kColumns, class Keep, class Round>
+  template <int kColumns, class Keep>
   __device__ __forceinline__ bool update(Fragment<kColumns>& scores, float unit, bool exact, float (&shrink)[2],
-                                         Keep keep, Round round) {
+                                         Keep keep) {
     bool moves = unsettled_;
     while (true) {
       if (moves) move_reference(scores, unit, exact, shrink);
-      const auto same = [](float score) { return score; };
-      if (add_exponentials(scores, moves, same, keep, round)) return moves;
+      if (add_exponentials(
+              scores, moves, [](float score) { return score; }, keep))
+        return moves;
       moves = true;
     }
   }
@@ -48,23 +48,23 @@ class RunningSoftmax {
   }
 
   /// For a settled softmax: replaces each score by change(score) on the way. If this fails, call update.
-  template <int kColumns, class Change, class Keep, class Round>
-  __device__ __forceinline__ bool try_update(Fragment<kColumns>& scores, Change change, Keep keep, Round round) {
-    unsettled_ = !add_exponentials(scores, false, change, keep, round);
+  template <int kColumns, class Change, class Keep>
+  __device__ __forceinline__ bool try_update(Fragment<kColumns>& scores, Change change, Keep keep) {
+    unsettled_ = !add_exponentials(scores, false, change, keep);
     return !unsettled_;
   }
 
+  /// Until this is called, each step's weights also go to add_rounded; see probe.cuh.
   __device__ __forceinline__ void drop_rounded_sums() {
-    minus_rounded_[0] = kLargestSum;
+    rounded_sum_[0] = NAN;
   }
   __device__ __forceinline__ bool sums_rounded() const {
-    return !agreed(minus_rounded_[0] > 0);
+    return agreed(rounded_sum_[0] >= 0);
   }
 
   template <class T, int kColumns>
   __device__ __forceinline__ void add_rounded(const PackedFragment<kColumns>& weights) {
-#pragma unroll
-    for (int w = 0; w < weights.kSize; ++w) add_rounded<T>(w % 2, weights.words[w]);
+    add_rounded<T, kColumns>([&](int w) { return weights.words[w]; });
   }
 
   /// For weights that dropout has changed since: they are made again.
@@ -72,17 +72,13 @@ class RunningSoftmax {
   __device__ __forceinline__ void add_rounded(const Fragment<kColumns>& scores) {
     float factor = factor_;
     asm volatile("" : "+f"(factor));  // or the first ones would wait in registers
-#pragma unroll
-    for (int i = 0; i < scores.kSize; i += 2) {
-      const auto weight = [&](float score) { return exp2f(fmaf(score, factor, -offset_[half(i)])); };
-      add_rounded<T>(half(i), pack_pair<T>(weight(scores[i]), weight(scores[i + 1])));
-    }
+    const auto weight = [&](int i) { return exp2f(fmaf(scores[i], factor, -offset_[half(i)])); };
+    add_rounded<T, kColumns>([&](int w) { return pack_pair<T>(weight(2 * w), weight(2 * w + 1)); });
   }
 
   /// What corrects a row's normaliser for the rounding of its weights.
   __device__ __forceinline__ float exact_over_rounded(int h, float sum) const {
-    const float rounded = -sum_over_row(minus_rounded_[h]);
-    return rounded > 0 ? sum / rounded : 1;
+    return rounded_sum_[h] > 0 ? sum / rounded_sum_[h] : 1;
   }
 
   /// Each row's sum over all its columns.
@@ -107,16 +103,24 @@ class RunningSoftmax {
  private:
   static constexpr float kLargestSum = 4096;  // keeps each exponential well inside float16's range
 
-  template <class T>
-  __device__ __forceinline__ void add_rounded(int h, uint32_t word) {
-    const float2 pair = unpack_pair<T>(word);
-    minus_rounded_[h] -= pair.x + pair.y;
+  /// A product with a matrix of ones sums whole rows, in a tenth of the instructions.
+  template <class T, int kColumns, class WordAt>
+  __device__ __forceinline__ void add_rounded(WordAt word_at) {
+    constexpr uint32_t kOnes = kIsBfloat16<T> ? 0x3F803F80U : 0x3C003C00U;
+    float sums[4] = {};
+#pragma unroll
+    for (int w = 0; w < kColumns / 4; w += 4) {
+      const uint32_t block[4] = {word_at(w), word_at(w + 1), word_at(w + 2), word_at(w + 3)};
+      gpu::mma::multiply_add<T>(sums, block, kOnes, kOnes);
+    }
+    rounded_sum_[0] += sums[0];
+    rounded_sum_[1] += sums[2];
   }
 
   /// Adds nothing and returns false if the reference proves too low.
-  template <int kColumns, class Change, class Keep, class Round>
-  __device__ __forceinline__ bool add_exponentials(Fragment<kColumns>& scores, bool at_maxima, Change change, Keep keep,
-                                                   Round round) {
+  template <int kColumns, class Change, class Keep>
+  __device__ __forceinline__ bool add_exponentials(Fragment<kColumns>& scores, bool at_maxima, Change change,
+                                                   Keep keep) {
     float sums[2];
 #pragma unroll
     for (int block = 0; block < kColumns / kBlockColumns; ++block) {
@@ -129,11 +133,7 @@ class RunningSoftmax {
       }
       keep(block, values);
     }
-    const float largest = fmaxf(sums[0], sums[1]);
-    if (agreed(!(largest <= minus_rounded_[0]))) [[unlikely]] {
-      if (agreed(!at_maxima && largest > kLargestSum)) return false;
-      if (sums_rounded()) round();
-    }
+    if (__any_sync(kWholeWarp, !at_maxima && fmaxf(sums[0], sums[1]) > kLargestSum)) return false;
     sum_[0] += sums[0];
     sum_[1] += sums[1];
     return true;
@@ -154,7 +154,7 @@ class RunningSoftmax {
       base[h] = reference_[h] == -kInfinity<float> ? 0 : __fmul_rn(reference_[h], unit);
       shrink[h] = exp2f((previous - base[h]) * kLog2E);
       sum_[h] *= shrink[h];
-      if (!(minus_rounded_[h] > 0)) minus_rounded_[h] *= shrink[h];
+      rounded_sum_[h] *= shrink[h];
     }
     factor_ = unit * kLog2E;
     offset_[0] = reference_[0] * factor_;
@@ -169,15 +169,12 @@ class RunningSoftmax {
     }
   }
 
-  float reference_[2];  // in the fragments' units; see CommonArguments::score_unit
-  float sum_[2];        // over this thread's columns
-  float factor_;        // an exponential is exp2(value * factor_ - offset_)
+  float reference_[2];    // in the fragments' units; see CommonArguments::score_unit
+  float sum_[2];          // over this thread's columns
+  float rounded_sum_[2];  // over all columns; the first is NaN once dropped
+  float factor_;          // an exponential is exp2(value * factor_ - offset_)
   float offset_[2];
   bool unsettled_;  // the next step has to find the maxima
-
-  /// Negated, so that the first doubles as the limit of a step's sums: once dropped it is kLargestSum, and until then
-  /// every step exceeds it. A usual step thus pays nothing for it.
-  float minus_rounded_[2];
 };
 
 }  // namespace clearhead::detail::hopper

@@ -31,7 +31,7 @@ class ForwardRows {
 
   __device__ __forceinline__ void open_item(uint32_t n) {
     softmax_.reset();
-    consult_probe(n);
+    if (drops<Shared::kVariant>(arguments_)) may_sum_rounded(n);  // now, while there is time
     if (kGeneral) slope_ = alibi_slope(arguments_.params, shared_.items[n].index, shared_.items[n].head, unit_);
     if (drops<Shared::kVariant>(arguments_)) draw_query_words(shared_.items[n]);
   }
@@ -66,14 +66,6 @@ class ForwardRows {
       drop(values, shared_.notes_of(step).dropout_words[block]);
       keep(block, values);
     };
-    const auto round = [&] {
-      softmax_.template add_rounded<T>(weights);
-      consult_probe(n);
-    };
-    const auto round_undropped = [&] {
-      softmax_.template add_rounded<T>(scores);
-      consult_probe(n);
-    };
     shared_.k_ring.release(step);
     last_ = false;
 
@@ -81,7 +73,7 @@ class ForwardRows {
     if constexpr (kGeneral) {
       if (agreed(arguments_.only_caps && flags_ == 0 && softmax_.settled())) {
         const auto cap = [&](float product) { return capped(arguments_, product); };
-        if (softmax_.try_update(scores, cap, keep, round)) return false;
+        if (softmax_.try_update(scores, cap, keep)) return false;
       } else if (arguments_.only_alibi) {
         score_block(n, step).add_alibi(scores, slope_);
       } else if (arguments_.changes_scores) {
@@ -103,9 +95,16 @@ class ForwardRows {
       }
     }
 
-    return drops<Shared::kVariant>(arguments_)
-               ? softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep, round_undropped)
-               : softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep, round);
+    if (!drops<Shared::kVariant>(arguments_))
+      return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
+    const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
+    if (may_sum_rounded(n)) softmax_.template add_rounded<T>(scores);
+    return moved;
+  }
+
+  /// Follows each `weigh` of item n, best while the weights' product runs.
+  __device__ __forceinline__ void sum_rounded(const PackedFragment<kKeys>& weights, uint32_t n) {
+    if (!drops<Shared::kVariant>(arguments_) && may_sum_rounded(n)) softmax_.template add_rounded<T>(weights);
   }
 
   __device__ __forceinline__ void shrink(Fragment<Shared::kValueDim>& output) const {
@@ -118,10 +117,13 @@ class ForwardRows {
     return shared_.probed[shared_.items.ring.slot(n)];
   }
 
-  /// Does not wait for it: until it has answered, the rounded weights are summed in case.
-  __device__ __forceinline__ void consult_probe(uint32_t n) {
+  /// Does not wait for the probe: until it has answered, the rounded weights are summed in case.
+  __device__ __forceinline__ bool may_sum_rounded(uint32_t n) {
+    if (!softmax_.sums_rounded()) return false;
     const bool answered = ptx::mbarrier_test_wait_parity(&probed(n).state, n / ItemQueue::kSlots & 1U);
-    if (agreed(answered && !shared_.items[n].sums_rounded)) softmax_.drop_rounded_sums();
+    if (!agreed(answered && !shared_.items[n].sums_rounded)) return true;
+    softmax_.drop_rounded_sums();
+    return false;
   }
 
   __device__ __forceinline__ ScoreBlock<false, kKeys> score_block(uint32_t n, uint32_t step) const {

@@ -14,9 +14,14 @@ class MaskedPlanner {
   __device__ __forceinline__ MaskedPlanner(Queue& queue, const CommonArguments& arguments, Complete complete)
       : queue_(queue), arguments_(arguments), mask_(arguments.mask), complete_(complete) {}
 
-  /// The queue's length keeps this from claiming an item long before its turn.
-  __device__ __forceinline__ void run(ItemQueue& items) {
-    cudaGridDependencySynchronize();
+  /// The queue's length keeps this from claiming an item long before its turn. With an Overlap, only the items after
+  /// the leading ones wait for the kernel before.
+  __device__ __forceinline__ void run(ItemQueue& items, bool overlaps = false) {
+    if (overlaps) {
+      acquire_early_inputs();
+    } else {
+      cudaGridDependencySynchronize();
+    }
     hand_out</*kWhenWanted=*/false>(
         items, [&](WorkItem& item) { return claim(item); }, [&](const WorkItem& item) { plan(item); });
   }
@@ -31,7 +36,9 @@ class MaskedPlanner {
 
   __device__ __forceinline__ bool claim(WorkItem& item) const {
     const int count = mask_.work.counter->items;
+    const int leading = mask_.work.counter->leading_items;
     const int number = next_number(*mask_.work.counter);
+    if (kOverKeys && agreed(number >= leading)) cudaGridDependencySynchronize();
     if (agreed(number >= count)) return false;
     if (lane_index() == 0) {
       const gpu::MaskedItem listed = mask_.work.item_at(number);
@@ -181,7 +188,9 @@ __device__ __forceinline__ void schedule_keys(ItemQueue& items, Queue& steps, co
   };
   if constexpr (takes_masks(kVariant)) {
     using Planner = MaskedPlanner<true, kQueries, kKeys, Queue, decltype(complete)>;
-    if (has_mask<kVariant>(arguments)) return Planner(steps, arguments, complete).run(items);
+    if (has_mask<kVariant>(arguments)) {
+      return Planner(steps, arguments, complete).run(items, arguments.overlap.leading_heads != 0);
+    }
   }
   schedule_listed(items, arguments, kShape, [&, batches = 0U](const WorkItem& item) mutable {
     steps.template plan<kEdges>(item, arguments, kShape, batches);

@@ -131,16 +131,16 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
 }
 
 Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine) {
-  // Lengths and masks may leave the backward too little work to cover the rest, and so may starts that say nothing.
-  if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr || params.masked()) {
-    return {};
-  }
+  // Lengths may leave the backward too little work to cover the rest, and so may starts that say nothing. Under a mask
+  // the device has the last word.
+  if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr) return {};
+  if (params.masked() && summing_for(params) == Summing::none) return {};
   const int reach = lesser(typical_reach(params), has_slot_for_every_token(params) ? 256 : kMaxRows);
   const int64_t items = key_tiles(params, work.tile_rows) * work.heads;
   if (reach <= 128 || work.heads < 2 || items < enough_items(machine)) return {};
 
   // The leading items have to last until the others are prepared.
-  int parts = reach >= 1024 ? 8 : reach >= 512 ? 4 : 2;
+  int parts = reach >= 1024 && !params.masked() ? 8 : reach >= 512 ? 4 : 2;
   while (parts > 2 && items / parts < enough_items(machine)) parts /= 2;
   return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, 4)};
 }

@@ -40,6 +40,9 @@ struct Overlap {
   int multiprocessors = 0;  // that prepare the others
 };
 
+/// The backward takes about this many steps while that part of the GPU prepares a tile of queries.
+inline constexpr double kStepsWhilePreparing = 2.5;
+
 Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine);
 
 void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& workspace);
