@@ -33,6 +33,7 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
       scores.read_flags(early, of_step);
       scores.read_offsets(early, of_step);
       multiply<T>(weights, rows_of(shared.k(n), first_key), rows_of(shared.q_of(of_step)));
+      scores.read_visible(early, of_step);
     };
     const auto start_grad_q = [&](Fragment<kPanelColumns>& grad_q) {
       // This also shows that none still reads the buffer of the step before.

@@ -34,6 +34,7 @@ __device__ __forceinline__ void compute_heads_192(Shared& shared, const Backward
       shared.q_ring.wait(step);
       scores.read_flags(early, step);
       multiply<T>(products, rows_of(shared.k(n), first_key), rows_of(shared.q_of(step)));
+      scores.read_visible(early, step);
       await_products<0>(products);
       scores.rebuild(products, kept, n, step, early, key_words);
       last = agreed(early.flags & Step::kLast);

@@ -31,6 +31,7 @@ class Heads256 {
         scores_.read_flags(early, step);
         flags = early.flags;
         multiply<T>(weights, rows_of(shared_.k(n)), rows_of(shared_.q_of(step)));
+        scores_.read_visible(early, step);
         await_products<0>(weights);
         scores_.rebuild(weights, kept, n, step, early, key_words);
         shared_.q_ring.release(step);

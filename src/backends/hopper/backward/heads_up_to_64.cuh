@@ -54,6 +54,7 @@ __device__ __forceinline__ void compute_heads_up_to_64(Shared& shared, const Bac
         flags = early.flags;
         multiply<T>(weights, held_k, rows_of(shared.q_of(step)));
         multiply<T>(grad_weights, held_v, rows_of(shared.grad_out_of(step)));
+        scores.read_visible(early, step);
         await_products<1>(weights);
         scores.rebuild(weights, kept, n, step, early, key_words);
         const auto deltas = scores.read_deltas(step);

@@ -152,7 +152,7 @@ struct QueryGradient {
         shared.streamed_ring.wait(2 * step);
         const uint32_t flags = notes.step.flags;
         VisibleBits<kKeys> visible;
-        if (takes_masks(kVariant)) visible.template read<kQueries / kGroupRows>(arguments.mask, step);
+        if (takes_masks(kVariant)) visible.template read<kQueries / kGroupRows>(arguments.mask, step, flags);
         multiply<T>(grad_weights, rows_of(shared.grad_out, group * kGroupRows), rows_of(shared.streamed_at(2 * step)));
         if (!add) shared.q_ring.wait(n);
         shared.streamed_ring.wait(2 * step + 1);

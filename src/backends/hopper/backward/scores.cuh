@@ -34,9 +34,11 @@ struct BackwardScores {
     early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % 4].huge_rows;
     early.tile = shared.notes_of(step).step.tile;
     if (Shared::kGeneral) early.slope = shared.notes_of(step).blocks[0].alibi_slope;
-    if (has_mask<Shared::kVariant>(arguments)) {
-      early.visible.template read<Shared::kKeys / kGroupRows>(arguments.mask, step);
-    }
+  }
+
+  __device__ __forceinline__ void read_visible(Early& early, uint32_t step) const {
+    if (takes_masks(Shared::kVariant))
+      early.visible.template read<Shared::kKeys / kGroupRows>(arguments.mask, step, early.flags);
   }
 
   __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {

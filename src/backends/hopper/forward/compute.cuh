@@ -28,6 +28,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   shared.q_ring.wait(0);
   rows.await_keys(step);
   multiply<T>(scores, rows_of(shared.q_of(n), group * kGroupRows), rows_of(shared.k_of(step)));
+  rows.read_visible(step);
   rows.open_item(n);
   await_products<0>(scores);
   rows.weigh(weights, scores, n, step);
@@ -50,6 +51,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
     multiply<T>(scores, rows_of(shared.q_of(n), group * kGroupRows), rows_of(shared.k_of(step)));
     if constexpr (kOverlapsSoftmax) shared.v_ring.wait(step - 1);
     multiply<T>(output, weights, columns_of(shared.v_of(step - 1)), add);
+    rows.read_visible(step);
 
     // 3. While they run, close the softmax of an item that has ended.
     rows.sum_rounded(weights, new_item ? n - 1 : n);
@@ -119,6 +121,7 @@ __device__ __forceinline__ void compute_paired(Shared& shared, const ForwardArgu
       if (has_rows && rows.sees_step()) {
         // 1. The scores.
         multiply<T>(scores, rows_of(shared.q_of(n), group * kGroupRows), rows_of(shared.k_of(step)));
+        rows.read_visible(step);
         await_products<0>(scores);
 
         // 2. The weights, first in registers that products cannot read, of which there are a few more.

@@ -2,7 +2,7 @@
 //
 // Rounded weights do not add up to the sum that the output is divided by. What the values share is scaled by that
 // error, and the backward then subtracts the output from terms that are as large. Summing the rounded weights as well
-// removes it, at some percent of the time; without a shared offset it is below the other roundings.
+// removes it, at two more instructions for each score; without a shared offset it is below the other roundings.
 #pragma once
 
 #include "backends/hopper/arguments.hpp"

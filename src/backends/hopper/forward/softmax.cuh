@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/hopper/scores.cuh"
-#include "backends/mma/instructions.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -78,7 +77,8 @@ class RunningSoftmax {
 
   /// What corrects a row's normaliser for the rounding of its weights.
   __device__ __forceinline__ float exact_over_rounded(int h, float sum) const {
-    return rounded_sum_[h] > 0 ? sum / rounded_sum_[h] : 1;
+    const float rounded = sum_over_row(rounded_sum_[h]);
+    return rounded > 0 ? sum / rounded : 1;
   }
 
   /// Each row's sum over all its columns.
@@ -103,18 +103,13 @@ class RunningSoftmax {
  private:
   static constexpr float kLargestSum = 4096;  // keeps each exponential well inside float16's range
 
-  /// A product with a matrix of ones sums whole rows, in a tenth of the instructions.
   template <class T, int kColumns, class WordAt>
   __device__ __forceinline__ void add_rounded(WordAt word_at) {
-    constexpr uint32_t kOnes = kIsBfloat16<T> ? 0x3F803F80U : 0x3C003C00U;
-    float sums[4] = {};
 #pragma unroll
-    for (int w = 0; w < kColumns / 4; w += 4) {
-      const uint32_t block[4] = {word_at(w), word_at(w + 1), word_at(w + 2), word_at(w + 3)};
-      gpu::mma::multiply_add<T>(sums, block, kOnes, kOnes);
+    for (int w = 0; w < kColumns / 4; ++w) {
+      const float2 pair = unpack_pair<T>(word_at(w));
+      rounded_sum_[w % 2] += pair.x + pair.y;
     }
-    rounded_sum_[0] += sums[0];
-    rounded_sum_[1] += sums[2];
   }
 
   /// Adds nothing and returns false if the reference proves too low.
@@ -171,7 +166,7 @@ class RunningSoftmax {
 
   float reference_[2];    // in the fragments' units; see CommonArguments::score_unit
   float sum_[2];          // over this thread's columns
-  float rounded_sum_[2];  // over all columns; the first is NaN once dropped
+  float rounded_sum_[2];  // the first is NaN once dropped
   float factor_;          // an exponential is exp2(value * factor_ - offset_)
   float offset_[2];
   bool unsettled_;  // the next step has to find the maxima

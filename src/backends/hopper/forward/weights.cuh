@@ -39,7 +39,10 @@ class ForwardRows {
   __device__ __forceinline__ void await_keys(uint32_t step) {
     shared_.k_ring.wait(step);
     flags_ = shared_.notes_of(step).flags.values[Shared::kTall ? 0 : threadIdx.x % 4];  // one copy is faster if tall
-    if (has_mask<Shared::kVariant>(arguments_)) visible_.template read<Shared::kGroups>(arguments_.mask, step);
+  }
+
+  __device__ __forceinline__ void read_visible(uint32_t step) {
+    if (takes_masks(Shared::kVariant)) visible_.template read<Shared::kGroups>(arguments_.mask, step, flags_);
   }
 
   /// For paired blocks, after await_keys.
@@ -95,8 +98,9 @@ class ForwardRows {
       }
     }
 
-    if (!drops<Shared::kVariant>(arguments_))
+    if (!drops<Shared::kVariant>(arguments_)) {
       return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
+    }
     const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
     if (may_sum_rounded(n)) softmax_.template add_rounded<T>(scores);
     return moved;

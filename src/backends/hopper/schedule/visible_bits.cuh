@@ -15,15 +15,16 @@ __device__ __forceinline__ uint32_t* bits_of_step(const MaskPlan& mask, uint32_t
          ((blockIdx.x * MaskPlan::kSteps + step % MaskPlan::kSteps) * kSquares * MaskPlan::kSquareWords + word);
 }
 
-/// A computing thread's words. Reading them at every step spares a wait for the step's flags.
+/// A computing thread's words.
 template <int kColumns>
 struct VisibleBits {
   static constexpr int kSquares = kColumns / kGroupRows;
 
   uint32_t words[kSquares];
 
+  /// Best right after the step's first product has started.
   template <int kGroups>
-  __device__ __forceinline__ void read(const MaskPlan& mask, uint32_t step) {
+  __device__ __forceinline__ void read(const MaskPlan& mask, uint32_t step, uint32_t flags) {
     constexpr uint32_t kWords = MaskPlan::kSquareWords;
     uint32_t thread;  // read anew, or the address would take two registers for good
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
@@ -32,7 +33,9 @@ struct VisibleBits {
         bits_of_step<kGroups * kSquares>(mask, step, thread + thread / kWords * (kSquares - 1) * kWords);
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      asm volatile("ld.global.u32 %0, [%1];" : "=r"(words[square]) : "l"(own + square * kWords));
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.global.u32 %0, [%1]; }"
+                   : "=r"(words[square])
+                   : "l"(own + square * kWords), "r"(flags & Step::kMasked));
     }
   }
 
