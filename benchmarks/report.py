@@ -28,6 +28,13 @@ HEADLINES = {
 }
 SPREAD = 0.03  # between cards of one model
 MASK_NAMES = {OURS: "Clearhead", "flex": "FlexAttention", "flex_fa4": "FlexAttention on FA4"}
+WIDE_PEERS = {
+    "dense": "Ours, no mask",
+    "ampere": "`ampere`",
+    "efficient": "PyTorch efficient",
+    "ffpa": "FFPA, Triton",
+    "ffpa_cute": "FFPA, CuTe",
+}
 RESULTS = ROOT / "benchmarks" / "results"
 
 
@@ -127,8 +134,24 @@ def derivative_tables(report: reports.Report) -> Iterator[str]:
     )
 
 
+def wide_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of wide.py."""
+    results = report["cases"]
+    peers = [peer for peer in WIDE_PEERS if any(peer in totals(x) for x in results.values())]
+
+    def row(name: str, result: Measurement) -> list[str]:
+        times, facts = totals(result), report["wide"][name]
+        rate = Workload(**report["shapes"][name]).flops() * facts["visible"] / times[OURS] / 1e9
+        own = [f"{result[OURS][key]:.1f}" for key in ("forward_ms", "backward_ms")]
+        own += [f"**{times[OURS]:.1f}**", f"{rate:.0f}", reports.size_text(facts["workspace_bytes"])]
+        return [name, f"`{facts['kernels']}`", *own, *(f"{times[x]:.1f}" if x in times else "-" for x in peers)]
+
+    header = ["Case (ms)", "Kernels", "Forward", "Backward", "Both", "TFLOP/s", "Scratch", *map(WIDE_PEERS.get, peers)]
+    yield table([*map(str, header)], [row(name, result) for name, result in results.items()], labels=2)
+
+
 # The other reports in RESULTS that docs/performance.md has a part for.
-SECTIONS = {"h100-derivatives.json": derivative_tables, "h100-masks.json": mask_tables}
+SECTIONS = {"h100-derivatives.json": derivative_tables, "h100-masks.json": mask_tables, "h100-wide.json": wide_tables}
 
 
 def rewritten(page: str, parts: Iterable[str], name: str = "") -> str:

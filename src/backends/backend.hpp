@@ -59,6 +59,9 @@ class ForwardOnly : public Backend {
 const Backend& short_sequence_kernels();
 const Backend& split_key_kernels();
 const Backend& hopper_backend();
+const Backend& wide_kernels();  // these three with hopper
+const Backend& gathering_kernels();
+const Backend& merging_gathering_kernels();
 const Backend& ampere_backend();
 const Backend& cudnn_backend();
 const Backend& cpu_backend();

@@ -86,7 +86,8 @@ using OptionalView = std::optional<TensorView>;
   PROBLEM(mask_patterns,         OptionalView,               {},                  constant)        \
   PROBLEM(mask_block_queries,    int64_t,                    1,                   option)          \
   PROBLEM(mask_block_keys,       int64_t,                    1,                   option)          \
-  PROBLEM(page_table,            OptionalView,               {},                  integers)
+  PROBLEM(page_table,            OptionalView,               {},                  integers)        \
+  PROBLEM(values_are_keys,       bool,                       false,               context)
 // clang-format on
 
 /// The rows that the first release had, which every exported program gives.
@@ -99,6 +100,7 @@ inline constexpr size_t kArgumentCount = std::size({CLEARHEAD_ARGUMENTS(CLEARHEA
 #define CLEARHEAD_LEFT_OUT(name, Type, initial, role)
 
 /// `placements` and `spare_multiprocessors` are for a piece of a problem that is split among devices.
+/// `values_are_keys` says that only grad_k + grad_v matters, so that a backward may divide that sum as it likes.
 struct Arguments {
   CLEARHEAD_ARGUMENTS(CLEARHEAD_AS_MEMBER, CLEARHEAD_LEFT_OUT)
 };

@@ -36,7 +36,17 @@ constexpr PerBackend<bool> of(std::initializer_list<BackendId> ids) {
 }
 
 /// In the order in which a backend tries them: the special ones first, and then each backend's own.
-enum class FamilyId : std::uint8_t { short_sequences, split_keys, hopper, ampere, cudnn, cpu, reference };
+enum class FamilyId : std::uint8_t {
+  short_sequences,
+  split_keys,
+  gathered,
+  wide,
+  hopper,
+  ampere,
+  cudnn,
+  cpu,
+  reference
+};
 
 inline constexpr size_t kFamilyCount = static_cast<size_t>(FamilyId::reference) + 1;
 

@@ -10,6 +10,7 @@
 #include "backends/cudnn/plan_key.hpp"
 #include "backends/cudnn/support.hpp"
 #include "backends/hopper/shapes.hpp"
+#include "backends/hopper/wide/shapes.hpp"
 #include "backends/mma/shapes.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
@@ -28,6 +29,12 @@ std::string shared_class(const Params& params) {
 std::string hopper_class(const Params& params) {
   const hopper::HeadClass heads = hopper::head_class_of(params);
   return concatenate("d", heads.key_dim, heads.value_dim == heads.key_dim ? "" : concatenate("-v", heads.value_dim));
+}
+
+std::string wide_class(const Params& params) {
+  const int keys = round_up(params.key_dim, hopper::kPanelColumns);
+  const int values = round_up(params.value_dim, hopper::kPanelColumns);
+  return concatenate("d", keys, values == keys ? "" : concatenate("-v", values));
 }
 
 std::string ampere_class(const Params& params) {
@@ -50,6 +57,10 @@ TrialSize split_trial(const Params& /*params*/, const Machine& /*machine*/) {
 /// More than one tile on each side, and no whole number of them. The widest heads have tiles of at most 32 rows.
 TrialSize tiled_trial(const Params& params, const Machine& /*machine*/) {
   return head_size(params) > 256 ? trial_like(params, 40, 56) : trial_like(params, 136, 152);
+}
+
+TrialSize wide_trial(const Params& params, const Machine& /*machine*/) {
+  return trial_like(params, 66, 72);
 }
 
 TrialSize ampere_trial(const Params& params, const Machine& machine) {
@@ -86,6 +97,22 @@ constexpr PerFamily<Family> kFamilies{{{
      .takes = named({"float16", "bfloat16", "dense", "lengths", "placements", "grouped", "causal", "window", "chunk",
                      "mask", "bias", "alibi", "softcap", "sinks", "max_logit", "training"}),
      .suits = gpu::suits_split_keys, .head_class = shared_class, .trial_size = split_trial},
+
+    {.id = FamilyId::gathered, .name = "gathered", .backends = of({BackendId::hopper}),
+     .has_backward = true, .largest_head_size = hopper::wide::kMaxKeySize,
+     .largest_value_size = hopper::wide::kMaxValueSize, .largest_scale = kLargestGpuScale,
+     .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "placements", "grouped", "causal", "window",
+                     "chunk", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic", "max_logit", "training",
+                     "mask_blocks", "mask_block_keys"}),
+     .suits = hopper::wide::suits_gathered, .head_class = wide_class, .trial_size = wide_trial},
+
+    {.id = FamilyId::wide, .name = "wide", .backends = of({BackendId::hopper}),
+     .has_backward = true, .largest_head_size = hopper::wide::kMaxKeySize,
+     .largest_value_size = hopper::wide::kMaxValueSize, .largest_scale = kLargestGpuScale,
+     .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "placements", "grouped", "causal", "window",
+                     "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic", "max_logit",
+                     "training", "page_table"}) | kEveryMask,
+     .suits = hopper::wide::suits_wide, .head_class = wide_class, .trial_size = wide_trial},
 
     {.id = FamilyId::hopper, .name = "hopper", .backends = of({BackendId::hopper}),
      .has_backward = true, .largest_head_size = hopper::kMaxHeadSize, .largest_scale = kLargestGpuScale,
@@ -132,7 +159,8 @@ Settings unlisted(const Family& family, Settings settings) {
 }
 
 bool within_limits(const Family& family, const Params& params) {
-  return head_size(params) <= family.largest_head_size && std::abs(params.scale) <= family.largest_scale;
+  return head_size(params) <= family.largest_head_size && params.value_dim <= family.largest_value_size &&
+         std::abs(params.scale) <= family.largest_scale;
 }
 
 bool suits(const Family& family, const Params& params, const Machine& machine) {
@@ -185,7 +213,8 @@ std::optional<KernelChoice> choose_kernels(BackendId backend, const Params& para
 
 const Family& closest_family(BackendId backend, const Params& params, Settings settings, const Machine& machine) {
   const auto obstacles = [&](const Family& family) {
-    return std::popcount(unlisted(family, settings)) + (within_limits(family, params) ? 0 : 1);
+    const int too_wide_by = greater(head_size(params) - family.largest_head_size, 0);
+    return std::pair(std::popcount(unlisted(family, settings)) + (within_limits(family, params) ? 0 : 1), too_wide_by);
   };
   const Family* closest = &kFamilies[own_family(backend)];
   for (const Family& family : kFamilies.values) {
@@ -206,6 +235,9 @@ std::optional<std::string> refusal_by(const Family& family, const Params& params
   }
   if (head_size(params) > family.largest_head_size) {
     return concatenate("takes head sizes up to ", family.largest_head_size, ", not ", head_size(params));
+  }
+  if (params.value_dim > family.largest_value_size) {
+    return concatenate("takes values of head sizes up to ", family.largest_value_size, ", not ", params.value_dim);
   }
   if (std::abs(params.scale) > family.largest_scale) {
     return concatenate("takes scales up to ", family.largest_scale, " in size, not ", params.scale);

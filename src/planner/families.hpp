@@ -26,6 +26,7 @@ struct Family {
   PerBackend<bool> backends;
   bool has_backward;
   int largest_head_size;
+  int largest_value_size = largest_head_size;
   double largest_scale;
   Settings takes;  // any other feature is refused
   /// Whether it is the faster one for these sizes. Null for a backend's own family.

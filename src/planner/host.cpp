@@ -47,6 +47,9 @@ Host families_on(const Machine& machine) {
   host.families[FamilyId::split_keys] = &split_key_kernels();
 #endif
 #ifdef CLEARHEAD_WITH_HOPPER
+  host.families[FamilyId::gathered] = &gathering_kernels();
+  host.merging[FamilyId::gathered] = &merging_gathering_kernels();
+  host.families[FamilyId::wide] = &wide_kernels();
   host.families[FamilyId::hopper] = &hopper_backend();
 #endif
 #ifdef CLEARHEAD_WITH_AMPERE

@@ -13,6 +13,7 @@ namespace clearhead::detail {
 struct Host {
   Machine machine;
   PerFamily<const Backend*> families;  // null where this build has none
+  PerFamily<const Backend*> merging;   // if set, it runs the backward where values_are_keys
   PerFamily<std::string> failures;     // the cause, for each that cannot run here or has failed
   /// Loads cuDNN and gives its version, or throws RecoverableFailure. Null if there is nothing to load.
   int (*load_cudnn)() = nullptr;

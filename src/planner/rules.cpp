@@ -184,6 +184,19 @@ constexpr auto kRules = std::to_array<Rule>({
                           "the layout and the split across devices, and once cuDNN has drawn one, a failure raises");
      }},
 
+    // What a plan costs.
+    {of({hopper, ampere}), Effect::note,
+     [](S s, BackendId id) {
+       const MaskLists& lists = s.params.mask_lists;
+       return lists.blocks != nullptr && lists.block_queries == 1 && s.kernels_of(id)->forward != FamilyId::gathered;
+     },
+     [](S, BackendId id) {
+       return concatenate("the chosen keys are not gathered: every tile that holds one is computed, so scattered keys "
+                          "cost as much as attention without a mask; ",
+                          id == hopper ? "with these heads and this share of the keys, that is the faster way"
+                                       : "only hopper, on sm_90, gathers them");
+     }},
+
     // What is there. These come last, so that only a backend which would have run counts as missed.
     {kAll, Effect::unavailable,
      [](S s, BackendId id) { return s.host.families[own_family(id)] == nullptr && !s.host.imagined; },

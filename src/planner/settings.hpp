@@ -114,7 +114,7 @@ inline constexpr Settings kEveryMask =
     named({"mask_ranges", "mask_blocks", "mask_cuts", "mask_patterns", "mask_block_queries", "mask_block_keys"});
 
 /// These ask nothing of a kernel, so no family lists them.
-inline constexpr Settings kCircumstances = named({"inference", "eager", "compiled"});
+inline constexpr Settings kCircumstances = named({"inference", "eager", "compiled", "values_are_keys"});
 
 /// The derived settings that hold.
 Settings settings_of(const Params& params, Usage usage);

@@ -50,7 +50,8 @@ const Backend& Call::family_for(const ForwardTensors& /*tensors*/) const {
 const Backend& Call::family_for(const BackwardTensors& /*tensors*/) const {
   const std::optional<FamilyId> backward = backward_family();
   if (!backward) refuse("this problem was planned with set_training(false), so it has no backward. Leave that out.");
-  return *host_.families[*backward];
+  const bool merges = arguments_->values_are_keys && params_.v.data == params_.k.data;
+  return *(merges && host_.merging[*backward] != nullptr ? host_.merging : host_.families)[*backward];
 }
 
 /// With dropout, inference is planned like training, but no backward follows.

@@ -244,14 +244,14 @@ TEST_F(FirstUse, ATrialReachesTheKernelOfItsCall) {
 TEST_F(FirstUse, SoundKernelsPass) {
   std::mt19937_64 random(0);
   for (int draw = 0; draw < 60; ++draw) {
-    const Family& family = families().values[draw % 5];
+    const Family& family = families().values[draw % 7];
     const Settings half = random();
     const Settings settings = half & random() & (family.takes | kCircumstances);
     Params params = with(settings);
     params.key_dim = 1 + static_cast<int>(random() % 24);
     params.value_dim = 1 + static_cast<int>(random() % 24);
     params.keys.rows += draw % 2;
-    params.align = draw % 7 == 0 ? Align::top_left : Align::bottom_right;
+    params.align = draw % 5 == 0 ? Align::top_left : Align::bottom_right;
     params.scale = draw % 11 == 0 ? -1 : 1;
     EXPECT_EQ(verdict(params, family.id, {.max_logit = draw % 3 == 0}), "")
         << family.name << " with " << list_settings(settings_of(params, {}), ", ");

@@ -95,7 +95,8 @@ TEST(Families, LimitsOnSizeHoldWithoutTheKernels) {
 TEST(Families, ThePlanNamesEachPassWithItsHeadClass) {
   EXPECT_EQ(kernels(problem(2, 1024, 8, 80)), "hopper/d128 hopper/d128");
   EXPECT_EQ(kernels(problem(2, 1024, 8, 16)), "hopper/d32 hopper/d32");
-  EXPECT_EQ(kernels(problem(2, 1024, 8, 300)), "ampere/d512 ampere/d512");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 300)), "wide/d320 wide/d320");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 300), "sm_80"), "ampere/d512 ampere/d512");
   EXPECT_EQ(kernels(problem(), "sm_100"), "ampere/d128 cudnn");
   EXPECT_EQ(kernels(problem(), "sm_75"), "reference reference");
   Params latent = problem(2, 1024, 8, 192);

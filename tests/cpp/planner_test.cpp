@@ -20,7 +20,7 @@ TEST(Planner, EachGpuGetsItsKernels) {
 }
 
 TEST(Planner, EligibilityComesFirstAndPreferenceSecond) {
-  EXPECT_EQ(plan(problem(2, 1024, 8, 512), on("sm_90"), "prefer=hopper").backend, "ampere");
+  EXPECT_EQ(plan(problem(2, 1024, 8, 512), on("sm_90"), "prefer=cudnn").backend, "hopper");
   EXPECT_EQ(plan(problem(2, 1024, 8, 520), on("sm_90"), "prefer=hopper").backend, "reference");
   Params params = problem();
   params.dtype = DType::float32;
@@ -40,14 +40,15 @@ TEST(Planner, EveryOtherBackendGetsItsReason) {
 
 TEST(Planner, AForcedBackendRunsOrGivesItsReason) {
   EXPECT_EQ(plan(problem(), on("sm_90"), "force=ampere").rejected["hopper"], "could run, but ampere was asked for");
-  EXPECT_TRUE(refuses([] { plan(problem(2, 1024, 8, 512), on("sm_90"), "force=hopper"); }, "up to 256, not 512"));
+  EXPECT_TRUE(refuses([] { plan(problem(2, 1024, 8, 600), on("sm_90"), "force=hopper"); }, "up to 576, not 600"));
   EXPECT_TRUE(refuses([] { plan(problem(), on("sm_90", 0), "force=cudnn"); }, "cuDNN is not installed"));
   EXPECT_TRUE(refuses([] { plan(problem(), on("sm_90"), "backend=cpu"); }, "Leave backend out"));
 }
 
 TEST(Planner, WithoutAnEligibleBackendAllReasonsAreGiven) {
   const auto impossible = [] { plan(problem(2, 1024, 8, 520), on("sm_90"), "disable=reference"); };
-  EXPECT_TRUE(refuses(impossible, "hopper: takes head sizes up to 256, not 520\n  ampere: takes head sizes up to 512"));
+  EXPECT_TRUE(refuses(impossible,
+                      "hopper: takes values of head sizes up to 512, not 520\n  ampere: takes head sizes up to 512"));
   EXPECT_TRUE(refuses(impossible, "reference: disabled"));
 }
 

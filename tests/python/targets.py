@@ -14,6 +14,7 @@ class Target(NamedTuple):
     largest_head: int
     lacks: tuple = ()  # fields of a Case that must keep their defaults
     refusals: str | None = None  # matches the limits that it states; a test that meets one is skipped
+    largest_value: int | None = None  # if below largest_head
 
     @property
     def id(self):
@@ -22,7 +23,10 @@ class Target(NamedTuple):
     def takes(self, case):
         if any(getattr(case, feature) for feature in self.lacks):
             return False
-        return case.dtype in self.dtypes and max(case.dim, case.value_dim or 0) <= self.largest_head
+        fits = case.dim <= self.largest_head and (case.value_dim or case.dim) <= (
+            self.largest_value or self.largest_head
+        )
+        return case.dtype in self.dtypes and fits
 
 
 # cuDNN takes dropout too, but with a mask that the oracle does not know. test_cudnn.py reads that mask out.
@@ -34,7 +38,7 @@ CUDNN_REFUSALS = (
 )
 
 TARGETS = (
-    Target("hopper", "cuda", HALVES, 256),
+    Target("hopper", "cuda", HALVES, 576, largest_value=512),
     Target("ampere", "cuda", (*HALVES, torch.float32), 512),
     Target("cudnn", "cuda", HALVES, 256, CUDNN_LACKS, CUDNN_REFUSALS),
     Target("cpu", "cpu", (*HALVES, torch.float32), 512),

@@ -31,7 +31,9 @@ def test_released_rows_keep_their_names_and_places():
 def test_the_signature_and_the_table_have_the_same_arguments_and_defaults():
     rows = {row for name in PARAMETERS for row in TRANSLATED.get(name, (name,))}
     rows |= {name for name in table.DEFAULTS if name.startswith("mask_")}
-    assert rows | {"placements", "spare_multiprocessors", "training", "compiled"} == set(table.DEFAULTS)
+    assert rows | {"placements", "spare_multiprocessors", "training", "compiled", "values_are_keys"} == set(
+        table.DEFAULTS
+    )
     defaults = {name: x.default for name, x in PARAMETERS.items() if x.default is not x.empty}
     assert translate(defaults) == table.DEFAULTS
 

@@ -17,6 +17,8 @@ from clearhead._verify.accuracy import Call
 PACKED = Case(pack=(130, 0, 1, 70), causal=True, heads=2, kv_heads=1)
 PADDED = Case(batch=2, queries=70, keys=135, lengths_q=(70, 9), lengths_kv=(100, 135))
 
+TOP_K = Pattern("indices", "scattered", entries=50)
+
 
 def on_cpu(x):
     if isinstance(x, Mask):
@@ -40,6 +42,8 @@ def on_cpu(x):
         "decoding": Case(batch=2, queries=1, keys=2100, lengths_kv=(2100, 77), dim=128, kv_heads=1),
         "fp32": PACKED.but(dtype=torch.float32),
         "d512": PACKED.but(dim=512),
+        "d512-v264-general": PADDED.but(dim=512, value_dim=264, mask="b1qk", bias="1hqk", dropout=0.1),
+        "gathered": Case(pack=(30, 0, 1), pack_kv=(130, 5, 70), heads=70, kv_heads=1, dim=328, mask=TOP_K),
         "ranges-packed": PACKED.but(dim=128, dropout=0.1, tail=3, mask=Pattern("ranges", "scattered", "1h", entries=4)),
         "ranges-documents": Case(queries=400, heads=1, causal=True, mask=Pattern("ranges")),
         "odd-blocks": PADDED.but(dim=256, mask=Pattern("indices", "scattered", "b1", entries=3, block=(50, 24))),

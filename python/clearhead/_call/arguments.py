@@ -160,6 +160,7 @@ def arguments_of(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any], d
     arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, v, dry_run)
     if "mask" in keywords and isinstance(keywords["mask"], Mask):
         check_sizes(keywords["mask"], arguments)
+        arguments["values_are_keys"] = v is k  # only kernels that gather gain from it
     arguments["training"] = needs_graph(arguments) or (not compiling and may_be_recomputed())
     arguments["policy"] = changes_for(keywords.get("policy"), compiling)
     if not compiling:  # even a look at it would make Dynamo compile again

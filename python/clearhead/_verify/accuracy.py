@@ -171,6 +171,14 @@ class Call:
         return {"lse": lse, "max_logit": "h", "dsinks": "h", "dbias": "bhsk"}.get(name, options.layout), starts
 
 
+class SharedValuesCall(Call):
+    """v is k, or a view of its first columns, so that dk includes dv."""
+
+    def _leaves(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+        leaves, columns = super()._leaves(dtype), self.v.shape[-1]
+        return leaves | {"v": leaves["k"] if columns == self.k.shape[-1] else leaves["k"][..., :columns]}
+
+
 def _allowance(dtype: torch.dtype) -> float:
     return (2 if dtype.itemsize == 2 else 64) * torch.finfo(dtype).eps
 

@@ -50,6 +50,7 @@ def check(
     x: Inputs,
     attend: Contender,
     visible: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+    kind: type[Call] = Call,
 ) -> tuple[list[str], dict[str, Verdict]]:
     """Runs the whole case, and holds one key head of the first, the longest and the last sequence to the accuracy rule.
 
@@ -84,7 +85,7 @@ def check(
         keywords |= {"query_positions": rows[sequence], "sequence_offset": sequence, "head_offset": key_head * group}
         if visible is not None:
             keywords["mask"] = visible(key_head * group + torch.arange(group, device=q.device), rows[sequence])[None]
-        call = Call(q, k, v, keywords, grad_out)
+        call = kind(q, k, v, keywords, grad_out)
         sampled = {"out": out_rows, "dq": dq_rows, "dk": dk_rows, "dv": dv_rows}
         for name, verdict in call.judge(sampled, call.expected()).items():
             worst[name] = max(worst.get(name, verdict), verdict, key=Verdict.share_of_limit)

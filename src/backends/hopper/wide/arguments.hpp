@@ -1,0 +1,92 @@
+// What the host hands to the wide kernels, and the kernels by name.
+#pragma once
+
+#include "backends/gpu/score_constants.hpp"
+#include "backends/hopper/kernels.hpp"
+#include "backends/hopper/tensor_map.hpp"
+#include "backends/hopper/wide/work.hpp"
+
+namespace clearhead::detail::hopper::wide {
+
+inline constexpr int kPanelBytes = kTile * kPanelColumns * 2;
+
+struct CommonArguments : gpu::ScoreConstants {
+  RowsMap q;  // with heads for rows if work.tiling.by_heads
+  RowsMap k;  // unless copies_rows
+  RowsMap v;
+  Params params;
+  Work work;
+  int piece;
+  int key_panels;
+  int value_panels;
+  bool values_in_keys;  // they are the keys' first panels, and are not loaded again
+  bool copies_rows;     // keys come one by one, from a list or from pages, and not as tiles
+  bool adds_terms;      // ALiBi or a bias
+  bool reads_mask;
+
+  bool general() const { return adds_terms || reads_mask || softcap != 0 || params.dropout.seed != nullptr; }
+};
+
+struct ForwardArguments : CommonArguments {
+  ForwardTensors tensors;
+};
+
+/// Where a backward that gathers adds the gradients of keys and values. A key's row has the panels of dK and then
+/// those of dV, or only the former if `merged`, which then hold dK + dV. In each 32 columns, the order is the
+/// fragments'.
+///
+/// The first panels are added atomically, as many as the L2 cache holds. The others go through memory as 16-bit
+/// *shares*, which each key then collects in the order of the items.
+struct Scatter {
+  bool merged;
+  int panels;
+  int atomic_panels;
+  float* sums;           // [KeyTile, panels * 64]
+  void* shares;          // [item of the piece, slot, share_columns()]
+  std::uint16_t* slots;  // [key, slots_pitch]: for each item of the piece, 1 + the key's slot, or 0
+  int slots_pitch;
+
+  CLEARHEAD_HOST_DEVICE int share_columns() const { return (panels - atomic_panels) * kPanelColumns; }
+};
+
+/// Where the other backward leaves each step's dS and then its P, a panel each, for key_gradients.cu.
+struct Handover {
+  static constexpr int kStepBytes = 2 * kPanelBytes;
+  static constexpr int kKeys = 2 * kTile;  // of a job
+  static constexpr int kColumns = 256;
+
+  std::byte* steps[2];  // for even and odd pieces
+  float* carried[2];    // [tile, job, kKeys * kColumns]: the sums of the one sequence and head that the next piece ends
+  std::byte* zeros;     // a panel
+  int key_jobs;         // for each KeyTile
+  int jobs;             // with the values'
+};
+
+struct BackwardArguments : CommonArguments {
+  RowsMap grad_out;  // like q
+  BackwardTensors tensors;
+  float* delta;  // by row_index, if the side results need it
+  float kept_share;
+  // The products take dS and P short of these factors, unless the type has the range for them: see kFoldsGains.
+  float score_gain;
+  float weight_gain;
+  Scatter scatter;
+  Handover handover;
+};
+
+struct Kernels {
+  Kernel forward;
+  Kernel backward;
+  Kernel gathered_backward;
+  Kernel key_gradients;
+};
+
+Kernels kernels_for(const CommonArguments& arguments);
+
+/// Adds a piece's shares to the sums.
+void collect_shares(const BackwardArguments& arguments, const Launch& launch);
+
+/// Writes grad_k and grad_v from the sums.
+void round_sums(const BackwardArguments& arguments, const Launch& launch);
+
+}  // namespace clearhead::detail::hopper::wide
