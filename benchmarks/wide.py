@@ -168,7 +168,8 @@ def line(name: str, result: Mapping[str, Mapping[str, object]]) -> str:
 
 def time_all(names: Sequence[str], peers: Sequence[str], output: Path | None) -> reports.Report:
     """A report of `clearhead bench`, with one more key. It is saved after each case."""
-    report = reports.head("bench") | bench.environment(DEVICE) | {"complete": False, "environment": variables()}
+    report: reports.Report = reports.head("bench") | bench.environment(DEVICE)
+    report |= {"complete": False, "environment": variables()}
     report |= {"cases": {}, "details": {}, "shapes": {}, "wide": {}}
     with Draft(output) as draft:
         for name in names:
