@@ -5,6 +5,8 @@ import torch
 from cases import Case, check, check_call, named, run
 from drawn_masks import Pattern
 
+import clearhead
+
 BASE = Case(queries=512, offsets=(30, 4))
 WIDE_FP32 = BASE.but(queries=70, keys=700, heads=4, dim=440, dtype=torch.float32)
 CASES = {
@@ -71,6 +73,19 @@ def test_equal_values_come_out_exactly(target, dim, options):
     call.v.fill_(31.875)  # just under a power of two, where a last place is smallest
     results = run(call, target)
     assert torch.all(results["out"][results["lse"].mT.isfinite()] == 31.875)
+
+
+@pytest.mark.backends("hopper", "ampere")
+@pytest.mark.parametrize("dim", [64, 128])
+def test_equal_values_come_out_exactly_beside_a_tangent(gpu_target, dim):
+    call = Case(queries=200, keys=400, heads=1, dim=dim, gain=3.0).build(gpu_target.device)
+    v = torch.full_like(call.v, 31.875)
+
+    def attend(q):
+        return clearhead.attention(q, call.k.detach(), v, layout="bshd", backend=gpu_target.backend)
+
+    out, _ = torch.func.jvp(attend, (call.q.detach(),), (call.grad_out,))
+    assert torch.all(out == 31.875)
 
 
 @pytest.mark.backends("hopper", "ampere", "cudnn")

@@ -53,6 +53,7 @@ class DualSoftmax {
     for (int h = 0; h < 2; ++h) {
       sums[h] = sum_[h] *= shrink_[h];
       moments[h] = moment_[h] *= shrink_[h];
+      rounded_sum_[h] *= shrink_[h];
     }
 #pragma unroll
     for (int i = 0; i < step.value.kSize; ++i) {
@@ -82,6 +83,11 @@ class DualSoftmax {
       sum_[half(i)] += step.value[i];
       moment_[half(i)] += step.tangent[i];
     }
+#pragma unroll
+    for (int i = 0; i < step.value.kSize; i += 2) {
+      const float2 rounded = unpack_pair<T>(pack_pair<T>(step.value[i], step.value[i + 1]));
+      rounded_sum_[half(i)] += rounded.x + rounded.y;
+    }
   }
 
   struct Row {
@@ -95,7 +101,9 @@ class DualSoftmax {
     const float max = row_max(h);
     const float weight = exp2f((reference_[h] - max) * kLog2E);
     const float sum = sum_over_row(sum_[h]);
-    return {{max, sum * weight, centre_[h] + mean(sum_over_row(moment_[h]), sum)}, weight, centre_[h]};
+    const float exact_over_rounded = mean(sum, sum_over_row(rounded_sum_[h]));  // see forward/probe.cuh
+    return {
+        {max, sum * weight, centre_[h] + mean(sum_over_row(moment_[h]), sum)}, weight * exact_over_rounded, centre_[h]};
   }
 
  private:
@@ -134,6 +142,7 @@ class DualSoftmax {
   float centre_[2] = {};
   float sum_[2] = {};     // of this thread's weights
   float moment_[2] = {};  // of their distances from the centre
+  float rounded_sum_[2] = {};
   float shrink_[2];
   bool huge_ = true;
 };
