@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import statistics
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ WIDE_PEERS = {
     "ffpa": "FFPA, Triton",
     "ffpa_cute": "FFPA, CuTe",
 }
+INVARIANT = "clearhead-deterministic"
+CACHE_NAMES = {OURS: "Clearhead", INVARIANT: "Deterministic", "fa3": "FA3†"}
 RESULTS = ROOT / "benchmarks" / "results"
 
 
@@ -150,8 +153,45 @@ def wide_tables(report: reports.Report) -> Iterator[str]:
     yield table([*map(str, header)], [row(name, result) for name, result in results.items()], labels=2)
 
 
+def cache_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of caches.py."""
+    times = {name: {who: x["forward_ms"] for who, x in result.items()} for name, result in report["cases"].items()}
+    floors = report["floor_ms"]
+
+    def share(name: str, who: str) -> float:
+        return float(floors[name] / times[name][who])
+
+    rows = [
+        [
+            name,
+            f"{1000 * floor:.0f}",
+            *(f"{1000 * times[name][who]:.0f} ({share(name, who):.2f})" for who in CACHE_NAMES),
+        ]
+        for name, floor in floors.items()
+    ]
+    means = [f"**{statistics.geometric_mean(share(name, who) for name in floors):.2f}**" for who in CACHE_NAMES]
+    yield table(["Decoding (µs)", "Floor", *CACHE_NAMES.values()], [*rows, ["The floor over the time", "", *means]])
+    names = CACHE_NAMES | {"clearhead-unpaged": "Clearhead without pages"}
+    rows = [
+        [name, *(f"{1000 * of_case[who]:.0f}" if who in of_case else "-" for who in names)]
+        for name, of_case in times.items()
+        if name not in floors
+    ]
+    yield table(["Prefill (µs)", *names.values()], rows)
+    rows = [
+        [name, f"{x[OURS]:.2f}", f"{x[INVARIANT]:.2f}", f"{x[INVARIANT] / x[OURS]:.2f}"]
+        for name, x in report["training_ms"].items()
+    ]
+    yield table(["Training (forward + backward, ms)", "Clearhead", "Deterministic", "Ratio"], rows)
+
+
 # The other reports in RESULTS that docs/performance.md has a part for.
-SECTIONS = {"h100-derivatives.json": derivative_tables, "h100-masks.json": mask_tables, "h100-wide.json": wide_tables}
+SECTIONS = {
+    "h100-caches.json": cache_tables,
+    "h100-derivatives.json": derivative_tables,
+    "h100-masks.json": mask_tables,
+    "h100-wide.json": wide_tables,
+}
 
 
 def rewritten(page: str, parts: Iterable[str], name: str = "") -> str:

@@ -58,10 +58,12 @@ class ForwardOnly : public Backend {
 // Each is linked when CLEARHEAD_WITH_<its folder> is defined. The first two are in mma.
 const Backend& short_sequence_kernels();
 const Backend& split_key_kernels();
+const Backend& hopper_cache_kernels();
 const Backend& hopper_backend();
 const Backend& wide_kernels();  // these three with hopper
 const Backend& gathering_kernels();
 const Backend& merging_gathering_kernels();
+const Backend& ampere_cache_kernels();
 const Backend& ampere_backend();
 const Backend& cudnn_backend();
 const Backend& cpu_backend();

@@ -41,6 +41,8 @@ enum class FamilyId : std::uint8_t {
   split_keys,
   gathered,
   wide,
+  hopper_cache,
+  ampere_cache,
   hopper,
   ampere,
   cudnn,

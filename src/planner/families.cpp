@@ -11,6 +11,7 @@
 #include "backends/cudnn/support.hpp"
 #include "backends/hopper/shapes.hpp"
 #include "backends/hopper/wide/shapes.hpp"
+#include "backends/mma/decoding/shapes.hpp"
 #include "backends/mma/shapes.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
@@ -54,6 +55,11 @@ TrialSize split_trial(const Params& /*params*/, const Machine& /*machine*/) {
   return {3, 600};
 }
 
+/// With pages, the shorter of the two sequences decodes, and the longer is a prompt.
+TrialSize cache_trial(const Params& params, const Machine& /*machine*/) {
+  return {params.paged() ? gpu::decoding::kFewQueries + 4 : 3, params.deterministic ? gpu::kSegmentKeys + 600 : 600};
+}
+
 /// More than one tile on each side, and no whole number of them. The widest heads have tiles of at most 32 rows.
 TrialSize tiled_trial(const Params& params, const Machine& /*machine*/) {
   return head_size(params) > 256 ? trial_like(params, 40, 56) : trial_like(params, 136, 152);
@@ -85,7 +91,7 @@ constexpr double kAnyScale = std::numeric_limits<double>::infinity();
 // Each list is written out, so that no family gains a feature because another did.
 // clang-format off
 constexpr PerFamily<Family> kFamilies{{{
-    // Neither special family is deterministic, since whether it runs depends on the batch.
+    // Neither of the first two is deterministic, since whether it runs depends on the batch.
     {.id = FamilyId::short_sequences, .name = "short_sequences", .backends = of({BackendId::hopper}),
      .has_backward = true, .largest_head_size = gpu::kLargestHeadClass, .largest_scale = kLargestGpuScale,
      .takes = named({"float16", "bfloat16", "dense", "lengths", "grouped", "causal", "window", "chunk", "mask", "bias",
@@ -114,6 +120,18 @@ constexpr PerFamily<Family> kFamilies{{{
                      "training", "page_table"}) | kEveryMask,
      .suits = hopper::wide::suits_wide, .head_class = wide_class, .trial_size = wide_trial},
 
+    {.id = FamilyId::hopper_cache, .name = "hopper_cache", .backends = of({BackendId::hopper}),
+     .has_backward = false, .largest_head_size = gpu::kLargestHeadClass, .largest_scale = kLargestGpuScale,
+     .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "grouped", "causal", "window", "chunk",
+                     "alibi", "softcap", "sinks", "deterministic", "max_logit", "page_table"}),
+     .suits = gpu::decoding::suits, .head_class = shared_class, .trial_size = cache_trial},
+
+    {.id = FamilyId::ampere_cache, .name = "ampere_cache", .backends = of({BackendId::ampere}),
+     .has_backward = false, .largest_head_size = gpu::kLargestHeadClass, .largest_scale = kLargestGpuScale,
+     .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "grouped", "causal", "window", "chunk",
+                     "alibi", "softcap", "sinks", "deterministic", "max_logit", "page_table"}),
+     .suits = gpu::decoding::suits, .head_class = shared_class, .trial_size = cache_trial},
+
     {.id = FamilyId::hopper, .name = "hopper", .backends = of({BackendId::hopper}),
      .has_backward = true, .largest_head_size = hopper::kMaxHeadSize, .largest_scale = kLargestGpuScale,
      .takes = named({"float16", "bfloat16", "dense", "packed", "lengths", "placements", "grouped", "causal", "window",
@@ -125,7 +143,7 @@ constexpr PerFamily<Family> kFamilies{{{
      .has_backward = true, .largest_head_size = ampere::kLargestDim, .largest_scale = kLargestGpuScale,
      .takes = named({"float16", "bfloat16", "float32", "dense", "packed", "lengths", "placements", "grouped", "causal",
                      "window", "chunk", "mask", "bias", "alibi", "softcap", "sinks", "dropout", "deterministic",
-                     "max_logit", "training"}) | kEveryMask,
+                     "max_logit", "training", "page_table"}) | kEveryMask,
      .head_class = ampere_class, .trial_size = ampere_trial},
 
     // Its head sizes depend on the GPU and on its version, and are in backends/cudnn/support.cpp.

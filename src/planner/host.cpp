@@ -50,9 +50,11 @@ Host families_on(const Machine& machine) {
   host.families[FamilyId::gathered] = &gathering_kernels();
   host.merging[FamilyId::gathered] = &merging_gathering_kernels();
   host.families[FamilyId::wide] = &wide_kernels();
+  host.families[FamilyId::hopper_cache] = &hopper_cache_kernels();
   host.families[FamilyId::hopper] = &hopper_backend();
 #endif
 #ifdef CLEARHEAD_WITH_AMPERE
+  host.families[FamilyId::ampere_cache] = &ampere_cache_kernels();
   host.families[FamilyId::ampere] = &ampere_backend();
 #endif
   host.families[FamilyId::cudnn] = &cudnn_backend();

@@ -13,12 +13,12 @@ int64_t ampere_tiles(const Params& params) {
   const ampere::KernelKey key = ampere::kernel_for(params);
   const gpu::WorkList forward{.tile_rows = forward_shape(key).queries, .heads = params.queries.heads};
   const gpu::WorkList backward{.over_keys = true, .tile_rows = backward_shape(key).keys, .heads = params.keys.heads};
-  return greater(forward.most_items(params), backward.most_items(params));
+  return greater(forward.most_items(params), params.paged() ? 0 : backward.most_items(params));
 }
 
 /// With a spare row for each packed sequence.
 int64_t hopper_tokens(const Params& params) {
-  const int64_t rows = greater(params.queries.rows, params.keys.rows);
+  const int64_t rows = greater(params.queries.rows, params.paged() ? 0 : params.keys.rows);
   return params.packed ? rows + params.batch : rows * params.batch;
 }
 

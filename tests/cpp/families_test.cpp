@@ -31,6 +31,10 @@ TEST(Families, EachRefusesAFeatureThatItDoesNotList) {
   for (const Params& params : {problem(), problem(512, 16), decoding()}) {
     const Settings settings = settings_of(params, {}) | levitation;
     for (const Family& family : families().values) {
+      if (params.training && (family.takes & named({"training"})) == 0) {
+        EXPECT_EQ(refusal_by(family, params, settings_of(params, {})), "takes no call that a backward may follow");
+        continue;
+      }
       EXPECT_EQ(refusal_by(family, params, settings_of(params, {})), std::nullopt) << family.name;
       EXPECT_EQ(refusal_by(family, params, settings, known), "takes no levitation") << family.name;
     }
@@ -147,6 +151,32 @@ TEST(Families, SplitKeys) {
   params = decoding();
   params.dtype = DType::float32;
   EXPECT_EQ(kernels(params), "ampere/d128");
+}
+
+TEST(Families, Caches) {
+  static const int table = 0;
+  Params params = decoding();
+  params.deterministic = true;
+  EXPECT_EQ(kernels(params), "hopper_cache/d128");
+  EXPECT_EQ(kernels(params, "sm_100"), "ampere_cache/d128");
+  params.queries.rows = 17;
+  EXPECT_EQ(kernels(params), "hopper/d128");
+
+  params = decoding(4096, 1, 1 << 20);  // a table whose room is far beyond the limit on tokens
+  params.pages = {.table = {&table}, .batch_stride = 0, .most = 1 << 16, .size = 16, .count = 1};
+  const auto paged = [&](std::string_view gpu) {
+    const Host host = on(gpu);
+    const Policy policy;
+    const Situation situation{params, {}, host, policy, settings_of(params, {}) | named({"page_table"})};
+    return kernel_name(choose_backend(situation).kernels.forward, params);
+  };
+  EXPECT_EQ(paged("sm_90"), "hopper_cache/d128");
+  params.queries.rows = 300;
+  params.batch = 8;
+  EXPECT_EQ(paged("sm_90"), "hopper_cache/d128");
+  EXPECT_EQ(paged("sm_86"), "ampere_cache/d128");
+  params.dtype = DType::float32;
+  EXPECT_EQ(paged("sm_90"), "ampere/d128");
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ foreach(dtype bfloat16 float16 float32)
   endforeach()
 endforeach()
 
-add_library(clearhead_ampere OBJECT backend.cpp passes.cpp backward_ends.cu list_work.cu ${instances})
+add_library(clearhead_ampere OBJECT backend.cpp passes.cpp backward_ends.cu list_work.cu invariant_instances.cu
+                                    ${instances})
 target_link_libraries(clearhead_ampere PRIVATE clearhead_internal)
 clearhead_compile_for_gpus(clearhead_ampere)
 

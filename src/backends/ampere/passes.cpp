@@ -1,5 +1,7 @@
 #include "backends/ampere/passes.hpp"
 
+#include <cfloat>
+
 #include "backends/gpu/launch.hpp"
 #include "backends/gpu/side_results.hpp"
 #include "core/settled_delta.hpp"
@@ -56,6 +58,17 @@ Rows place_parts(const Params& params, int parts, int dim, WorkspaceCursor& work
           head_stride, dim};
 }
 
+gpu::WorkList place_forward_schedule(const Params& params, const ForwardShape& shape, const Machine& machine,
+                                     WorkspaceCursor& workspace) {
+  const int row_bytes = (params.key_dim + params.value_dim) * size_of(params.dtype) / params.group();
+  return place_schedule(params, {.tile_rows = shape.queries, .heads = params.queries.heads}, row_bytes,
+                        items_to_fill(machine, shape.resident), /*in_order=*/false, workspace);
+}
+
+KernelKey invariant_key_for(const Params& params) {
+  return invariant_key(params.dtype, kernel_for(params).dim);
+}
+
 template <class Arguments>
 void order_work(const Arguments& arguments, const Launch& launch) {
   gpu::order_masked_work(arguments.params, arguments.mask, arguments.masked_work, launch);
@@ -67,16 +80,44 @@ void order_work(const Arguments& arguments, const Launch& launch) {
 ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, const Machine& machine,
                          WorkspaceCursor& workspace) {
   const ForwardShape shape = forward_shape(kernel_for(params));
-  const int row_bytes = (params.key_dim + params.value_dim) * size_of(params.dtype) / params.group();
   ForwardArguments arguments{params, tensors, gpu::ScoreConstants(params)};
-  arguments.schedule = place_schedule(params, {.tile_rows = shape.queries, .heads = params.queries.heads}, row_bytes,
-                                      items_to_fill(machine, shape.resident), /*in_order=*/false, workspace);
+  arguments.schedule = place_forward_schedule(params, shape, machine, workspace);
   arguments.mask = gpu::place_mask_tiles(params, {shape.queries, shape.keys}, gpu::LineDetail::bits,
                                          gpu::LineDetail::none, workspace);
   arguments.masked_work = gpu::place_masked_work(
       params, arguments.mask, {.unit_heads = params.group(), .blocks = machine.multiprocessors * shape.resident},
       /*splits=*/false, workspace);
   return arguments;
+}
+
+gpu::decoding::Rounding invariant_rounding(const Params& params) {
+  const auto scale = static_cast<float>(params.scale);
+  const bool changes = params.softcap != 0 || params.alibi_slopes.data != nullptr || !(scale >= FLT_MIN);
+  return {.tile_keys = forward_shape(invariant_key_for(params)).keys,
+          .unit = changes ? 1 : scale,
+          .changes = changes,
+          .quick = false,
+          .scales_early = false};
+}
+
+InvariantArguments arrange_invariant(const Params& params, const ForwardTensors& tensors, const Machine& machine,
+                                     WorkspaceCursor& workspace) {
+  const KernelKey key = invariant_key_for(params);
+  InvariantArguments arguments{{params, tensors, gpu::ScoreConstants(params)}};
+  arguments.schedule = place_forward_schedule(params, forward_shape(key), machine, workspace);
+  arguments.changes_scores = invariant_rounding(params).changes;
+  if (params.deterministic && has_segments(key.dtype, key.dim) && params.keys.rows > gpu::kSegmentKeys) {
+    arguments.totals = workspace.take<float>(params.row_count() * gpu::stored_row_floats(key.dim));
+  }
+  return arguments;
+}
+
+void run_listed(InvariantArguments arguments, const Launch& launch) {
+  const KernelKey key = invariant_key_for(arguments.params);
+  const ForwardShape shape = forward_shape(key);
+  gpu::launch_kernel(invariant_kernel_address(key),
+                     {arguments.schedule.most_items(arguments.params), shape.threads(), shape.shared_bytes(key)},
+                     arguments, launch, "running the ampere backend's forward");
 }
 
 BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, const Machine& machine,

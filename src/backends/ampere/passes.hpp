@@ -1,7 +1,8 @@
 // Each pass from the host's side: its arguments, its workspace and its launches.
 #pragma once
 
-#include "backends/ampere/arguments.hpp"
+#include "backends/ampere/invariant.hpp"
+#include "backends/mma/decoding/shapes.hpp"
 
 namespace clearhead::detail::ampere {
 
@@ -10,6 +11,14 @@ ForwardArguments arrange(const Params& params, const ForwardTensors& tensors, co
                          WorkspaceCursor& workspace);
 BackwardArguments arrange(const Params& params, const BackwardTensors& tensors, const Machine& machine,
                           WorkspaceCursor& workspace);
+
+InvariantArguments arrange_invariant(const Params& params, const ForwardTensors& tensors, const Machine& machine,
+                                     WorkspaceCursor& workspace);
+
+gpu::decoding::Rounding invariant_rounding(const Params& params);
+
+/// Its schedule has to be listed first.
+void run_listed(InvariantArguments arguments, const Launch& launch);
 
 void run(ForwardArguments arguments, const Launch& launch);
 void run(BackwardArguments arguments, const Launch& launch);

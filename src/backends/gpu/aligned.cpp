@@ -14,6 +14,9 @@ int vector_size(DType dtype) {
 }
 
 RowCopy describe(const Params& params, const Rows& rows, const Side& side, int dim) {
+  if (params.paged() && &side == &params.keys) {
+    return {rows, nullptr, params.pages.count, params.pages.size, side.heads, dim};
+  }
   return {rows, nullptr, params.packed ? 1 : params.batch, side.rows, side.heads, dim};
 }
 
@@ -101,7 +104,7 @@ class Staging {
     const int64_t row_stride = head_stride * copy.heads;
     const int64_t batch_stride = row_stride * copy.rows;
     copy.staged = cursor_.take<std::byte>(batch_stride * copy.batch * size_of(caller_.dtype));
-    rows = {copy.staged, caller_.packed ? 0 : batch_stride, head_stride, row_stride, 1};
+    rows = {copy.staged, caller_.packed && copy.batch == 1 ? 0 : batch_stride, head_stride, row_stride, 1};
     copies.items[copies.count++] = copy;
   }
 

@@ -6,6 +6,7 @@
 #include "backends/gpu/side_results.hpp"
 #include "backends/hopper/passes.hpp"
 #include "backends/hopper/tensor_map.hpp"
+#include "backends/mma/cache_family.hpp"
 
 namespace clearhead::detail {
 namespace hopper {
@@ -42,6 +43,12 @@ class HopperBackend final : public Backend {
 
 }  // namespace
 }  // namespace hopper
+
+const Backend& hopper_cache_kernels() {
+  static const auto kernels =
+      gpu::cache_family({hopper::invariant_rounding, hopper::forward_workspace, hopper::run_forward});
+  return *kernels;
+}
 
 const Backend& hopper_backend() {
   static const auto backend = gpu::with_aligned_rows(std::make_unique<hopper::HopperBackend>());

@@ -1,23 +1,36 @@
 #include "backends/hopper/passes.hpp"
 
+#include <numeric>
+
 #include "backends/gpu/launch.hpp"
 #include "backends/gpu/side_results.hpp"
 #include "backends/hopper/backward/round_sums.hpp"
+#include "backends/hopper/invariant/arguments.hpp"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
 #include "backends/hopper/schedule/order.hpp"
 #include "backends/hopper/schedule/pool_bits.hpp"
+#include "backends/mma/decoding.hpp"
 
 namespace clearhead::detail::hopper {
 namespace {
 
-void set_inputs(CommonArguments& arguments, const Params& params, TileShape shape, bool maps_bias, void* any_address) {
-  arguments.q = make_rows_map("q", params, params.queries, params.q, params.key_dim, shape.queries, any_address);
-  arguments.k = make_rows_map("k", params, params.keys, params.k, params.key_dim, shape.keys, any_address);
-  arguments.v = make_rows_map("v", params, params.keys, params.v, params.value_dim, shape.keys, any_address);
-  arguments.bias_mapped = maps_bias && bias_has_map(params);
-  if (arguments.bias_mapped) arguments.bias = make_bias_map(params, kGroupRows);
-  arguments.params = params;
+/// Pages are mapped as a batch of sequences.
+RowsMap make_keys_map(const char* name, const Params& params, const Rows& tensor, int dim, int box_rows,
+                      void* any_address) {
+  if (!params.paged()) return make_rows_map(name, params, params.keys, tensor, dim, box_rows, any_address);
+  Params pages = params;
+  pages.batch = params.pages.count;
+  pages.keys.rows = params.pages.size;
+  return make_rows_map(name, pages, pages.keys, tensor, dim, box_rows, any_address);
+}
+
+/// The most keys that lie together in every tile.
+int box_keys(const Params& params, TileShape shape) {
+  return params.paged() ? std::gcd(params.pages.size, shape.keys) : shape.keys;
+}
+
+void set_score_rule(CommonArguments& arguments, const Params& params) {
   static_cast<gpu::ScoreConstants&>(arguments) = gpu::ScoreConstants(params);
   const float factor = arguments.softcap != 0 ? arguments.softcap : arguments.scale;
   arguments.scales_early = params.bias.data != nullptr || !scale_keeps_order(factor);
@@ -26,6 +39,25 @@ void set_inputs(CommonArguments& arguments, const Params& params, TileShape shap
       params.softcap != 0 && !arguments.scales_early && params.alibi_slopes.data == nullptr && params.dropout.rate == 0;
   arguments.only_alibi = params.alibi_slopes.data != nullptr && !arguments.scales_early && params.softcap == 0;
   arguments.changes_scores = arguments.scales_early || arguments.softcap != 0 || params.alibi_slopes.data != nullptr;
+}
+
+void set_inputs(CommonArguments& arguments, const Params& params, TileShape shape, bool maps_bias, void* any_address) {
+  arguments.q = make_rows_map("q", params, params.queries, params.q, params.key_dim, shape.queries, any_address);
+  arguments.k = make_keys_map("k", params, params.k, params.key_dim, box_keys(params, shape), any_address);
+  arguments.v = make_keys_map("v", params, params.v, params.value_dim, box_keys(params, shape), any_address);
+  arguments.bias_mapped = maps_bias && bias_has_map(params);
+  if (arguments.bias_mapped) arguments.bias = make_bias_map(params, kGroupRows);
+  arguments.params = params;
+  set_score_rule(arguments, params);
+}
+
+void set_results(ForwardArguments& arguments, const Params& params, const ForwardTensors& tensors) {
+  arguments.out =
+      make_rows_map("the output", params, params.queries, tensors.out, params.value_dim, kWarpRows, tensors.out.data);
+  arguments.lse = static_cast<float*>(tensors.lse);
+  arguments.statistics = static_cast<RowStatistics<float>*>(tensors.statistics);
+  arguments.remainders = tensors.remainders;
+  arguments.needs_maxima = tensors.max_logit != nullptr;
 }
 
 int forward_blocks(const Params& params, TileShape shape, const Machine& machine) {
@@ -38,6 +70,40 @@ void lay_out_forward(ForwardArguments& arguments, const Params& params, const Ma
   const int blocks = forward_blocks(params, shape, machine);
   arguments.work = place_query_work(params, shape, blocks, workspace);
   arguments.mask = place_mask_plan(params, shape, /*over_keys=*/false, blocks, workspace);
+}
+
+/// Returns the number of blocks.
+int lay_out_invariant(InvariantArguments& arguments, const Params& params, const Machine& machine,
+                      WorkspaceCursor& workspace) {
+  const HeadClass heads = invariant_class_of(params);
+  const TileShape shape = invariant_tile(heads);
+  arguments.work = place_query_work(params, shape, machine.multiprocessors, workspace);
+  arguments.page_size = gpu::Divisor(greater(params.pages.size, 1));
+  arguments.box_keys = box_keys(params, shape);
+  const auto blocks = static_cast<int>(lesser<int64_t>(arguments.work.most_items(params), machine.multiprocessors));
+  if (params.deterministic && params.keys.rows > gpu::kSegmentKeys) {
+    arguments.segment_tiles = gpu::kSegmentKeys / shape.keys;
+    arguments.totals = workspace.take<float>(blocks * kInvariantComputeThreads * 4 * total_fours(heads.value_dim));
+  }
+  return blocks;
+}
+
+void run_invariant_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
+  const HeadClass heads = invariant_class_of(params);
+  const Kernel kernel = invariant_forward_kernel(params);
+  InvariantArguments arguments{};
+  WorkspaceCursor workspace(launch.workspace);
+  const int blocks = lay_out_invariant(arguments, params, launch.machine, workspace);
+  set_inputs(arguments, params, invariant_tile(heads), false, tensors.out.data);
+  set_results(arguments, params, tensors);
+
+  if (params.paged()) {
+    gpu::list_long_sequences(params, arguments.work, launch);
+  } else if (arguments.work.table != nullptr) {
+    prepare_forward(arguments, tensors, launch);
+  }
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
+                     "starting the hopper forward");
 }
 
 void plan_mask(const Params& params, const MaskPlan& plan, const Launch& launch) {
@@ -126,10 +192,24 @@ void run_query_pass(const BackwardArguments& first_pass, const BackwardTensors& 
 }  // namespace
 
 size_t forward_workspace(const Params& params, const Machine& machine) {
-  ForwardArguments arguments{};
+  InvariantArguments arguments{};
   WorkspaceCursor workspace;
-  lay_out_forward(arguments, params, machine, workspace);
+  if (takes_invariant_forward(params)) {
+    lay_out_invariant(arguments, params, machine, workspace);
+  } else {
+    lay_out_forward(arguments, params, machine, workspace);
+  }
   return workspace.used();
+}
+
+gpu::decoding::Rounding invariant_rounding(const Params& params) {
+  CommonArguments arguments{};
+  set_score_rule(arguments, params);
+  return {.tile_keys = invariant_tile(invariant_class_of(params)).keys,
+          .unit = arguments.score_unit,
+          .changes = arguments.changes_scores,
+          .quick = true,
+          .scales_early = arguments.scales_early};
 }
 
 size_t backward_workspace(const Params& params, const BackwardTensors& tensors, const Machine& machine) {
@@ -141,18 +221,14 @@ size_t backward_workspace(const Params& params, const BackwardTensors& tensors, 
 
 void run_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
   if (params.row_count() == 0) return;
+  if (takes_invariant_forward(params)) return run_invariant_forward(params, tensors, launch);
   const Kernel kernel = kernel_for(Pass::forward, params);
   const TileShape shape = forward_tile(params);
   ForwardArguments arguments{};
   WorkspaceCursor workspace(launch.workspace);
   lay_out_forward(arguments, params, launch.machine, workspace);
   set_inputs(arguments, params, shape, true, tensors.out.data);
-  arguments.out =
-      make_rows_map("the output", params, params.queries, tensors.out, params.value_dim, kWarpRows, tensors.out.data);
-  arguments.lse = static_cast<float*>(tensors.lse);
-  arguments.statistics = static_cast<RowStatistics<float>*>(tensors.statistics);
-  arguments.remainders = tensors.remainders;
-  arguments.needs_maxima = tensors.max_logit != nullptr;
+  set_results(arguments, params, tensors);
 
   plan_mask(params, arguments.mask, launch);
   if (arguments.work.table != nullptr) prepare_forward(arguments, tensors, launch);
