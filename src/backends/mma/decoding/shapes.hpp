@@ -40,7 +40,7 @@ inline bool is_countable(const Params& params) {
   const int64_t rows = int64_t{params.packed ? 1 : params.batch} * params.queries.rows;
   const int64_t queries = decodes_alone(params) ? rows : lesser(rows, int64_t{kFewQueries} * params.batch);
   const double units = params.batch + static_cast<double>(queries) * params.group() / kWorkerRows;
-  return queries * params.queries.heads <= kMaxRows && units * (params.keys.rows / 64 + 4) <= 2.0 * kMaxRows;
+  return queries * params.queries.heads <= kMaxRows && units * (params.keys.rows / 64.0 + 4) <= 2.0 * kMaxRows;
 }
 
 /// Without pages, only where the split-key kernels would break row invariance and a tiled one would be slow.
