@@ -32,7 +32,7 @@ class Target(NamedTuple):
 # cuDNN takes dropout too, but with a mask that the oracle does not know. test_cudnn.py reads that mask out.
 CUDNN_LACKS = ("mask", "bias", "softcap", "alibi", "chunk", "deterministic", "max_logit", "dropout")
 CUDNN_REFUSALS = (
-    r"takes no (mask|bias|softcap|alibi_slopes|chunk|deterministic)|(largest|maximum) logit|positive scale"
+    r"takes no ([Mm]ask|bias|softcap|alibi_slopes|chunk|deterministic)|(largest|maximum) logit|positive scale"
     r"|multiples of 16|unequal head sizes|takes up to \d+ (sequences|heads)|takes on sm_\d+ only dense"
     r"|takes no pieces of sequences|the LSE has a gradient, which cuDNN"
 )
