@@ -84,10 +84,10 @@ test-package: configure
 	$(CMAKE) --build "$(BUILD)/example"
 	"$(BUILD)/example/packed_attention"
 
-# Compiles a few kernels for every GPU of a wheel, which takes a fraction of the time of all.
+# Compiles a few kernels for every GPU of a wheel, and most for the oldest, which takes a fraction of the time of all.
 test-architectures: configure
 	$(if $(filter OFF,$(CUDA)),$(error make $@ needs CUDA=ON))
-	$(call compile,--target clearhead_ampere_sample)
+	$(call compile,--target clearhead_ampere_sample clearhead_oldest_sample)
 
 # Idle threads must sleep, or they take the cores from other workers and ranks.
 test-python: build

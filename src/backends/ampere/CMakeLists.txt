@@ -25,3 +25,10 @@ list(FILTER instances INCLUDE REGEX "_bfloat16_32_[01]\\.cu$")
 add_library(clearhead_ampere_sample OBJECT EXCLUDE_FROM_ALL ${instances})
 target_link_libraries(clearhead_ampere_sample PRIVATE clearhead_internal)
 clearhead_compile_for_gpus(clearhead_ampere_sample MACHINE_CODE ${CLEARHEAD_ALL_ARCHITECTURES})
+
+# Likewise every other kernel that is not Hopper's own, for the oldest of them, which lacks the most instructions.
+file(GLOB others CONFIGURE_DEPENDS ../gpu/*.cu ../mma/*.cu ../reference/*.cu ../../masks/*.cu)
+add_library(clearhead_oldest_sample OBJECT EXCLUDE_FROM_ALL backward_ends.cu invariant_instances.cu list_work.cu ${others})
+target_link_libraries(clearhead_oldest_sample PRIVATE clearhead_internal)
+list(GET CLEARHEAD_ALL_ARCHITECTURES 0 oldest)
+clearhead_compile_for_gpus(clearhead_oldest_sample MACHINE_CODE ${oldest} PTX ${oldest})

@@ -108,7 +108,9 @@ __global__ void __launch_bounds__(kMembers) classify(const __grid_constant__ Cla
   const bool by_key = job.by_key();
   const TileLines& own = job.tiles.lines(by_key);
   const TileLines& other = job.tiles.lines(!by_key);
+#if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
+#endif
   const int number = blockIdx.x / job.heads;
   const int head = blockIdx.x % job.heads * own.sharing_heads;
   const int index = own.numbers.sequence_with(number, params, by_key ? params.keys : params.queries);

@@ -4,6 +4,7 @@
 #include "backends/gpu/masked_work.hpp"
 #include "backends/gpu/unused_rows.cuh"
 #include "backends/gpu/warp.cuh"
+#include "backends/mma/instructions.cuh"
 
 namespace clearhead::detail::gpu {
 namespace {
@@ -55,8 +56,7 @@ class Orderer {
     if (threadIdx.x < kStarts) shared_.next_place[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.total = shared_.in_band = shared_.slots = 0;
     if (threadIdx.x == 0) shared_.trailing_start = shared_.trailing_place = kMaxWorkItems;
-    cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion();  // only now, so that the next kernel may read the tiles at once
+    mma::await_previous_kernel();  // the next kernel starts only then, and may read the tiles at once
     count_ = block_checks_lengths(params_) ? work_.units * lines_.numbers.count : 0;
 
     describe_entries();
