@@ -9,7 +9,7 @@
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
 #include "backends/hopper/schedule/order.hpp"
-#include "backends/hopper/schedule/pool_bits.hpp"
+#include "backends/hopper/schedule/plan_mask.hpp"
 #include "backends/mma/decoding.hpp"
 
 namespace clearhead::detail::hopper {
@@ -104,12 +104,6 @@ void run_invariant_forward(const Params& params, const ForwardTensors& tensors, 
   }
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper forward");
-}
-
-void plan_mask(const Params& params, const MaskPlan& plan, const Launch& launch) {
-  gpu::classify_tiles(params, plan.tiles, launch);
-  gpu::order_masked_work(params, plan.tiles, plan.work, launch);
-  pool_bits(params, plan, launch);
 }
 
 PanelSums place_sums(const Params& params, const Side& side, int dim, int copies, WorkspaceCursor& workspace) {

@@ -1,32 +1,13 @@
 #include "backends/hopper/schedule/order.hpp"
 
-#include <algorithm>
-
+#include "backends/hopper/schedule/reach_limits.hpp"
 #include "backends/hopper/schedule/steps.hpp"
 
 namespace clearhead::detail::hopper {
 namespace {
 
-/// Room for the bits of a mask's cut tiles: 32 MiB, or if that is more, enough for the edges of documents.
-constexpr int64_t kLeastPooledSquares = 1 << 16;
-constexpr int64_t kPooledTilesInLine = 4;
-
 bool looks_ahead_freely(const Params& params) {
   return params.band.right == kUnbounded;
-}
-
-/// Waiting for other parts costs something on every step, and zeroing or rounding apart only once for each row. So
-/// rows that see few keys are finished in the kernel, and those that see many start from zeros.
-struct ReachLimits {
-  int finished_up_to;
-  int zeroed_from;
-};
-
-ReachLimits reach_limits(const Params& params, HeadClass heads) {
-  if (writers_take_turns(heads, variant_of(params))) return {4096, 4096};
-  if (heads.key_dim <= 64) return {looks_ahead_freely(params) ? 640 : 384, 1024};
-  if (heads.key_dim == 256) return {256, 512};
-  return {256, heads.key_dim == 128 ? 2048 : 4096};
 }
 
 int64_t key_tiles(const Params& params, int tile_keys) {
@@ -39,6 +20,13 @@ int64_t enough_items(const Machine& machine) {
 }
 
 }  // namespace
+
+ReachLimits reach_limits(const Params& params, HeadClass heads) {
+  if (writers_take_turns(heads, variant_of(params))) return {4096, 4096};
+  if (heads.key_dim <= 64) return {looks_ahead_freely(params) ? 640 : 384, 1024};
+  if (heads.key_dim == 256) return {256, 512};
+  return {256, heads.key_dim == 128 ? 2048 : 4096};
+}
 
 void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& workspace) {
   work.table = workspace.take<gpu::WorkTable>(1);
@@ -93,41 +81,6 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
           .section_items = lag * machine.multiprocessors / steps_per_tile,
           .last_section_items = (steps <= 16 ? 1 : 2) * machine.multiprocessors,
           .bands = steps <= 32 ? 1 : 4};
-}
-
-MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, int blocks,
-                         WorkspaceCursor& workspace) {
-  using gpu::LineDetail;
-  if (!params.masked()) return {};
-  const bool sums = over_keys && summing_for(params) != Summing::none;
-  const bool in_order = sums && params.deterministic;
-  const LineDetail of_queries = !over_keys || in_order ? LineDetail::bits
-                                : sums                 ? LineDetail::summaries
-                                                       : LineDetail::none;
-  MaskPlan plan;
-  plan.tiles =
-      gpu::place_mask_tiles(params, shape, of_queries, over_keys ? LineDetail::bits : LineDetail::none, workspace);
-  const size_t end_of_zeroed = workspace.used();
-  plan.pooled = workspace.take<unsigned long long>(1);
-  plan.tiles.zeroed_bytes += workspace.used() - end_of_zeroed;
-  plan.work = gpu::place_masked_work(
-      params, plan.tiles,
-      {.over_keys = over_keys, .unit_heads = params.group(), .blocks = blocks, .in_order = in_order},
-      /*splits=*/over_keys, workspace);
-  const int squares = shape.queries * shape.keys / (kGroupRows * kGroupRows);
-  plan.bits = workspace.take<uint32_t>(int64_t{blocks} * MaskPlan::kSteps * squares * MaskPlan::kSquareWords);
-
-  const gpu::TileLines& lines = plan.tiles.lines(over_keys);
-  const int64_t count = int64_t{lines.numbers.count} * (params.queries.heads / lines.sharing_heads);
-  const int64_t room = greater(kLeastPooledSquares / squares, kPooledTilesInLine * count);
-  plan.pool_tiles =
-      static_cast<int>(std::min({room, count * plan.tiles.lines(!over_keys).numbers.tiles, int64_t{kMaxRows}}));
-  plan.pool = workspace.take<uint32_t>(int64_t{plan.pool_tiles} * squares * MaskPlan::kSquareWords);
-  plan.first_pooled = workspace.take<int>(count * lines.words);
-
-  // Those limits are for a problem's typical row, whose longest rows have twice as many parts.
-  plan.most_finished_parts = 2 * reach_limits(params, head_class_of(params)).finished_up_to / shape.keys;
-  return plan;
 }
 
 Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine) {
