@@ -10,6 +10,10 @@
 
 namespace clearhead::detail {
 
+/// The sequence_offset of a batch that joins several calls. `seed` is then [batch, 2]: each sequence's seed, and the
+/// index that the sequence has in its own call.
+inline constexpr int kListedSequences = -1;
+
 /// The words of one head of one sequence. All heads share the keys' words, as if their queries were further rows of
 /// one mask, so a kernel that holds keys draws them once.
 class DropoutStream {
@@ -17,10 +21,16 @@ class DropoutStream {
   DropoutStream() = default;
 
   /// Reads the seed, so it runs on q's device.
-  CLEARHEAD_HOST_DEVICE DropoutStream(const DropoutParams& params, int sequence, int head)
-      : DropoutStream(static_cast<uint64_t>(*params.seed),
-                      static_cast<uint32_t>(sequence) + static_cast<uint32_t>(params.sequence_offset),
-                      static_cast<uint32_t>(head) + static_cast<uint32_t>(params.head_offset)) {}
+  CLEARHEAD_HOST_DEVICE DropoutStream(const DropoutParams& params, int sequence, int head) {
+    const int64_t* seed = params.seed;
+    uint32_t index = static_cast<uint32_t>(sequence) + static_cast<uint32_t>(params.sequence_offset);
+    if (params.sequence_offset == kListedSequences) {
+      seed += 2 * int64_t{sequence};
+      index = static_cast<uint32_t>(seed[1]);
+    }
+    *this = {static_cast<uint64_t>(*seed), index,
+             static_cast<uint32_t>(head) + static_cast<uint32_t>(params.head_offset)};
+  }
 
   CLEARHEAD_HOST_DEVICE DropoutStream(uint64_t seed, uint32_t sequence, uint32_t head)
       : queries_(state_of(seed, sequence, head)), keys_(state_of(seed, sequence, 0)) {}

@@ -166,7 +166,9 @@ struct RowSums {
   ScoreTensor result;
   bool of_sinks = false;
 
-  static RowSums for_sinks(const HeadValues& sinks) { return {{sinks.data, sinks.dtype, 0, sinks.head_stride}, true}; }
+  static RowSums for_sinks(const HeadValues& sinks) {
+    return {{sinks.data, sinks.dtype, sinks.batch_stride, sinks.head_stride}, true};
+  }
   static RowSums for_bias(const ScoreTensor& bias) { return {bias.key_stride == 0 ? bias : ScoreTensor{}, false}; }
 
   CLEARHEAD_HOST_DEVICE int64_t count(const Params& params) const {

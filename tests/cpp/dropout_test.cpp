@@ -144,5 +144,14 @@ TEST(Dropout, OffsetsPlaceAShardInTheWhole) {
   EXPECT_EQ(shard.key_word(9), whole.key_word(9));
 }
 
+TEST(Dropout, ListedSequencesHaveTheMasksOfTheirOwnCalls) {
+  const std::array<int64_t, 4> list{3, 0, -5, 11};
+  const DropoutStream listed({.rate = 0.1, .seed = list.data(), .head_offset = 4, .sequence_offset = kListedSequences},
+                             1, 2);
+  const DropoutStream alone({.rate = 0.1, .seed = &list[2]}, 11, 6);
+  EXPECT_EQ(listed.query_word(9), alone.query_word(9));
+  EXPECT_EQ(listed.key_word(9), alone.key_word(9));
+}
+
 }  // namespace
 }  // namespace clearhead::detail
