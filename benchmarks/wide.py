@@ -10,7 +10,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import clearhead
-from clearhead._verify.accuracy import Call, SharedValuesCall
+from clearhead._verify.accuracy import Call, CountedValuesCall, SharedValuesCall
 from clearhead._versions import variables
 from clearhead.cli import bench, measure, reports
 from clearhead.cli.contenders import Contender, keywords_of, ours
@@ -35,7 +35,10 @@ class WideCase(NamedTuple):
     shape: Workload
     chosen: int | None = None  # blocks of keys for each query and key head
     block: int = 1
-    shared_values: bool = False  # v is k, or else a view of its first columns
+    values: str = "own"  # or "keys": v is k; or the keys' first columns, as a "count" or as a "view"
+
+
+CALLS = {"own": Call, "keys": SharedValuesCall, "view": SharedValuesCall, "count": CountedValuesCall}
 
 
 def causal(name: str, seq: int, heads: int, kv_heads: int, dim: int, deterministic: bool = False) -> Workload:
@@ -48,11 +51,12 @@ CASES = {
     for case in (
         WideCase(causal("d512", 8192, 32, 32, 512)),
         WideCase(causal("gemma4-global", 8192, 32, 4, 512)),
-        WideCase(causal("top-640", 16384, 64, 1, 512), 640, shared_values=True),
-        WideCase(causal("top-2048", 16384, 64, 1, 576), 2048, shared_values=True),
+        WideCase(causal("top-640", 16384, 64, 1, 512), 640, values="keys"),
+        WideCase(causal("top-2048", 16384, 64, 1, 576), 2048, values="count"),
         WideCase(causal("blocks-of-4", 8192, 32, 2, 256), 512, 4),
-        WideCase(causal("top-640-deterministic", 16384, 64, 1, 512, True), 640, shared_values=True),
+        WideCase(causal("top-640-deterministic", 16384, 64, 1, 512, True), 640, values="keys"),
         WideCase(causal("top-640-own-values", 16384, 64, 1, 512), 640),
+        WideCase(causal("top-2048-view", 16384, 64, 1, 576), 2048, values="view"),
     )
 }
 COMPARED = tuple(CASES)[:5]  # the others are variations, for Clearhead alone
@@ -81,9 +85,19 @@ def efficient(bias: Tensor | None, case: Workload, x: Inputs) -> Tensor:
     """It has no grouped heads, so each key head's queries are a batch over which its keys are broadcast."""
     q = x.q[0].unflatten(1, (x.k.shape[2], -1)).permute(1, 2, 0, 3)
     k, v = (tensor.permute(2, 0, 1, 3).expand(-1, q.shape[1], -1, -1) for tensor in (x.k, x.v))
+    v = v[..., : case.value_dim]
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         out = scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None)
     return out.permute(2, 0, 1, 3).flatten(1, 2)[None]
+
+
+def attend(case: WideCase, shape: Workload, x: Inputs, **more: Any) -> Tensor:
+    out: Tensor = clearhead.attention(x.q, x.k, values_of(case, x), **keywords_of(shape, x), **more)
+    return out
+
+
+def values_of(case: WideCase, x: Inputs) -> Tensor | int:
+    return x.grad.shape[-1] if case.values == "count" else x.v
 
 
 def ffpa(backend: str, _: Workload, x: Inputs) -> Tensor:
@@ -108,9 +122,8 @@ class Entry:
 
     def __init__(self, case: WideCase, device: str = DEVICE) -> None:
         self.case, self.x = case, case.shape.make_inputs(device)
-        if case.shared_values:
-            value_dim = case.shape.value_dim
-            self.x.v = self.x.k if value_dim == case.shape.dim else self.x.k[..., :value_dim]
+        if case.values != "own":
+            self.x.v = self.x.k[..., : case.shape.value_dim] if case.values == "view" else self.x.k
         self.indices = None if case.chosen is None else choose(case, device)
         self.mask = None if self.indices is None else clearhead.Mask.from_indices(self.indices, (1, case.block))
 
@@ -128,20 +141,21 @@ class Entry:
             return functools.partial(efficient, None if seen is None else seen.to(self.x.q.dtype).log_())
         if name.startswith("ffpa"):
             return functools.partial(ffpa, "cutedsl" if name == "ffpa_cute" else "triton")
-        return functools.partial(ours, mask=self.mask, backend=None if name == OURS else name)
+        return functools.partial(attend, self.case, mask=self.mask, backend=None if name == OURS else name)
 
     def field(self, names: Sequence[str]) -> Field:
         shape, x = self.case.shape, self.x
         check = functools.partial(
             measure.check,
             visible=None if self.indices is None else functools.partial(visible, self.case, self.indices),
-            kind=SharedValuesCall if self.case.shared_values else Call,
+            kind=CALLS[self.case.values],
         )
         names = [name for name in names if self.mask is None or not name.startswith("ffpa")]  # it has no top-k
         return Field(shape, x, {name: self.contender(name) for name in names}, self.plan, check)
 
     def plan(self) -> clearhead.Plan:
-        return clearhead.explain(self.x.q, self.x.k, self.x.v, **keywords_of(self.case.shape, self.x), mask=self.mask)
+        case, x = self.case, self.x
+        return clearhead.explain(x.q, x.k, values_of(case, x), **keywords_of(case.shape, x), mask=self.mask)
 
     def without_mask(self) -> Field:
         return Field(self.case.shape, self.x, {"dense": ours}, self.plan)
@@ -181,7 +195,8 @@ def time_all(names: Sequence[str], peers: Sequence[str], output: Path | None) ->
             report["wide"][name] = {
                 "chosen": case.chosen,
                 "block": case.block,
-                "shared_values": case.shared_values,
+                "shared_values": case.values != "own",
+                "values": case.values,
                 "visible": 1 if seen is None else round(int(seen.sum()) / len(seen) / (tokens * (tokens + 1) / 2), 5),
                 "kernels": plan.kernels["backward"],
                 "workspace_bytes": plan.workspace_bytes,

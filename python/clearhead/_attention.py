@@ -19,7 +19,7 @@ from clearhead._policy import Policy
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     *,
     layout: str,
     causal: bool = False,
@@ -54,7 +54,7 @@ def attention(
     that sees no key gives zeros. k and v may have fewer heads than q, and v another head size.
 
     Args:
-        q, k, v: Queries, keys and values, with any strides.
+        q, k, v: Queries, keys and values, with any strides. An int v means that many of k's first columns.
         layout: Their dimensions: "bshd", "sbhd", "bhsd", or "thd" for packed sequences.
         causal: Hides the keys after a query's place on the diagonal.
         window: (left, right), how far a query sees from the diagonal, inclusive. None or -1 is unbounded.

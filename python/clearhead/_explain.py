@@ -50,7 +50,7 @@ class Plan:
         return "\n".join(lines)
 
 
-def _by_name(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Arguments:
+def _by_name(q: Tensor, k: Tensor, v: Tensor | int, options: dict[str, Any]) -> Arguments:
     inspect.signature(attention).bind(q, k, v, **options)  # refuses what `attention` lacks or needs
     return arguments_of(q, k, v, options, dry_run=True)
 
@@ -67,7 +67,7 @@ def plan_of(arguments: Mapping[str, Any], operator: Operator = EXPLAIN) -> Plan:
     )
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+def explain(q: Tensor, k: Tensor, v: Tensor | int, **options: Any) -> Plan:
     """The plan for `attention` with the same arguments. Raises as that would, but runs nothing and draws no seed."""
     return plan_of(_by_name(q, k, v, options))
 
@@ -80,7 +80,7 @@ def _version_number(cudnn: str) -> int:
 
 
 def explain_for(
-    q: Tensor, k: Tensor, v: Tensor, *, gpu: str, cudnn: str | None = None, compiled: bool = False, **options: Any
+    q: Tensor, k: Tensor, v: Tensor | int, *, gpu: str, cudnn: str | None = None, compiled: bool = False, **options: Any
 ) -> Plan:
     """The plan if all the tensors, which may be on meta, were elsewhere.
 

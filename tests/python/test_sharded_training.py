@@ -290,6 +290,17 @@ def test_dtensors_sharded_by_batch_and_head(four, case, axes):
     four.run(check_dtensors, case, axes)
 
 
+def check_dtensors_with_counted_values():
+    mesh, x = mesh_of("cpu", 2), torch.randn(2, 8, 6, 16, generator=torch.Generator().manual_seed(0))
+    by_head = distribute_tensor(x, mesh, [Shard(2)])
+    out = clearhead.attention(by_head, by_head, 8, layout="bshd")
+    torch.testing.assert_close(out.full_tensor(), clearhead.attention(x, x, x[..., :8], layout="bshd"))
+
+
+def test_dtensors_with_counted_values(two):
+    two.run(check_dtensors_with_counted_values)
+
+
 def check_dtensor_refusals():
     mesh, x = mesh_of("cpu", 2), torch.randn(2, 8, 6, 16)
     by_head = distribute_tensor(x, mesh, [Shard(2)])

@@ -163,6 +163,7 @@ def test_top_k_models_run_on_their_lists(device, name):
         assert no_dense_mask(listed)
         assert all(call.bias is None and (call.mask is None or call.mask.shape[2] == 1) for call in calls)
         assert any(call.mask_blocks.shape[-1] < 40 for call in listed)
+        assert name != "deepseek_v4" or all(call.values_are_keys for call in listed)
 
 
 @pytest.mark.skipif(not KEEPS_LISTS, reason="this release's indexers read a dense mask")

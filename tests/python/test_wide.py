@@ -11,7 +11,7 @@ from cases import MEMORY, Case, check_call, named
 from drawn_masks import Pattern
 from test_property import Draw
 
-from clearhead._verify.accuracy import SharedValuesCall
+from clearhead._verify.accuracy import CountedValuesCall, SharedValuesCall
 
 pytestmark = pytest.mark.backends("hopper")
 
@@ -19,12 +19,14 @@ pytestmark = pytest.mark.backends("hopper")
 @dataclasses.dataclass(frozen=True, repr=False)
 class Wide(Case):
     dim: int = 512
-    values: str = "own"  # or "view", of the keys' first columns; or "keys"
+    values: str = "own"  # or "view" or "count", of the keys' first columns; or "keys"
 
     def build(self, device):
         call = super().build(device)
         if self.values == "own":
             return call
+        if self.values == "count":
+            return CountedValuesCall(**vars(call) | {"v": call.k})
         call.v = call.k[..., : self.value_dim or self.dim]
         return SharedValuesCall(**vars(call)) if self.values == "keys" else call
 
@@ -99,6 +101,10 @@ GATHERED = {
     "fp16": TOP.but(dtype=torch.float16, values="keys"),
     "latent": TOP.but(**LATENT),
     "latent-view": TOP.but(**LATENT, values="view"),
+    "latent-count": TOP.but(**LATENT, values="count"),
+    "latent-count-deterministic": TOP.but(**LATENT, values="count", deterministic=True),
+    "a-count-within-a-panel": TOP.but(dim=320, value_dim=200, values="count"),
+    "a-count-that-is-copied": TOP.but(dim=333, value_dim=77, values="count", memory="offset1"),
     "same-key": TOP.but(causal=False, values="keys", mask=top(1, "same")),
     "same-keys": TOP.but(causal=False, deterministic=True, mask=top(70, "same")),
     "empty-lists": TOP.but(mask=top(70, "uneven"), sinks=torch.float32, grad_lse=True),
@@ -129,7 +135,7 @@ class WideDraw(Draw):
     def head_sizes(self, narrow):
         dim = self.choice((512, 512, 576, 576, 8 * self.randint(33, 72), self.randint(257, 576), *narrow))
         value_dim = min(dim, 512) if self.chance(0.7) else self.choice((64, 256, 8 * self.randint(1, 64)))
-        sharing = ("view", "keys") if value_dim == dim else ("view",) if value_dim < dim else ()
+        sharing = ("view", "keys") if value_dim == dim else ("view", "count") if value_dim < dim else ()
         return {"dim": dim, "value_dim": value_dim, "values": self.choice(("own", *sharing))}
 
     def wide(self, target, group, scores, narrow=()):

@@ -141,6 +141,14 @@ def test_the_plan_says_what_lists_cost_where_nothing_gathers(gpu, noted):
     assert any("as much as attention without a mask" in note for note in notes) == noted
 
 
+@pytest.mark.parametrize("chosen", [None, 2048], ids=["dense", "top-k"])
+def test_head_size_576_on_other_gpus_runs_in_linear_memory_and_the_plan_counts_its_work(chosen):
+    plan = explain_for(**inputs(16384, 64, 576, chosen), gpu="sm_80")
+    assert plan.backend == "reference"
+    assert any("multiply-adds" in note for note in plan.notes)
+    assert plan.workspace_bytes <= 64 * 16384 * 64  # a few doubles for each row
+
+
 @pytest.mark.parametrize("chosen", [None, 64], ids=["dense", "top-k"])
 def test_scratch_is_linear_in_tokens(chosen, gpu_target):
     def workspace(tokens):

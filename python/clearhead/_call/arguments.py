@@ -88,7 +88,8 @@ def autocast(q: Tensor, k: Tensor, v: Tensor, dry_run: bool) -> tuple[Tensor, Te
     if not torch.is_autocast_enabled(device_type):
         return q, k, v
     dtype = torch.get_autocast_dtype(device_type)
-    return _autocast(q, dtype, dry_run), _autocast(k, dtype, dry_run), _autocast(v, dtype, dry_run)
+    keys = _autocast(k, dtype, dry_run)
+    return _autocast(q, dtype, dry_run), keys, keys if v is k else _autocast(v, dtype, dry_run)
 
 
 def hint(max_seqlen_hint: Any) -> Any:
@@ -146,9 +147,21 @@ def keywords_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def arguments_of(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any], dry_run: bool = False) -> Arguments:
+def first_columns(k: Tensor, count: Any) -> Tensor:
+    """The values that a number in v's place stands for. No caller holds this view, or can ask for its gradient."""
+    count = as_int("v", count, "a torch.Tensor, or how many of k's first columns are the values")
+    size = k.shape[-1] if k.dim() > 0 else 0
+    if not 1 <= count <= size:
+        raise ValueError(f"clearhead: v is {count}, but k has head size {size}. Use 1 to that many of k's columns.")
+    return k if count == size else k[..., :count]
+
+
+def arguments_of(
+    q: Tensor, k: Tensor, v: Tensor | int, keywords: Mapping[str, Any], dry_run: bool = False
+) -> Arguments:
     """The arguments of a call made now. A dry run launches nothing and draws nothing."""
-    for name, value in (("q", q), ("k", k), ("v", v)):
+    values = v if isinstance(v, Tensor) else k
+    for name, value in (("q", q), ("k", k), ("v", values)):
         if not isinstance(value, Tensor):
             raise wrong_type(name, value, "a torch.Tensor")
         if value.is_nested:
@@ -157,10 +170,12 @@ def arguments_of(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any], d
     if keywords.get("deterministic") is None:
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
     compiling = arguments["compiled"] = torch.compiler.is_compiling()
-    arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, v, dry_run)
+    arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, values, dry_run)
+    if values is not v:
+        arguments["v"] = first_columns(arguments["k"], v)
     if "mask" in keywords and isinstance(keywords["mask"], Mask):
         check_sizes(keywords["mask"], arguments)
-        arguments["values_are_keys"] = v is k  # only kernels that gather gain from it
+        arguments["values_are_keys"] = values is k  # only kernels that gather gain from it
     arguments["training"] = needs_graph(arguments) or (not compiling and may_be_recomputed())
     arguments["policy"] = changes_for(keywords.get("policy"), compiling)
     if not compiling:  # even a look at it would make Dynamo compile again

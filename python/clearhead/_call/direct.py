@@ -54,7 +54,7 @@ def path_for(tensor_names: tuple[str, ...], option_names: tuple[str, ...]) -> Ca
     def attend(
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Any,
         tensors: tuple[Any, ...],
         options: tuple[Any, ...],
         window: Any,

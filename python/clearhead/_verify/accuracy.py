@@ -121,6 +121,9 @@ class Call:
                 leaves[name] = x.detach().to(dtype).requires_grad_(x.requires_grad)
         return {name: x.detach() for name, x in leaves.items()} if self._is_paged() else leaves
 
+    def _values(self, inputs: dict[str, Tensor]) -> Tensor:
+        return inputs["v"]
+
     def _is_paged(self) -> bool:
         return self.keywords.get("page_table") is not None
 
@@ -137,7 +140,7 @@ class Call:
 
     def _run_oracle(self, oracle: Oracle, dtype: torch.dtype | None) -> tuple[Results, Tensor]:
         inputs = self._leaves(dtype)
-        answer = oracle(inputs["q"], inputs["k"], inputs["v"], inputs.get("bias"), inputs.get("sinks"))
+        answer = oracle(inputs["q"], inputs["k"], self._values(inputs), inputs.get("bias"), inputs.get("sinks"))
         results = {"out": answer.out, "lse": answer.lse, "max_logit": answer.max_logit}
         results = self._with_gradients(results, inputs)
         if "dbias" in results and results["dbias"].dtype == torch.float64 and self._bias_cancels():
@@ -177,6 +180,20 @@ class SharedValuesCall(Call):
     def _leaves(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         leaves, columns = super()._leaves(dtype), self.v.shape[-1]
         return leaves | {"v": leaves["k"] if columns == self.k.shape[-1] else leaves["k"][..., :columns]}
+
+
+class CountedValuesCall(SharedValuesCall):
+    """v is k, and the call gives in its place the number of columns that grad_out has. dv repeats dk."""
+
+    def _attend(self, keywords: dict[str, Any]) -> Any:
+        return super()._attend(keywords | {"v": self.grad_out.shape[-1]})
+
+    def plan(self, **overrides: Any) -> clearhead.Plan:
+        keywords: dict[str, Any] = self.keywords | overrides | self._leaves() | {"v": self.grad_out.shape[-1]}
+        return clearhead.explain(**keywords)
+
+    def _values(self, inputs: dict[str, Tensor]) -> Tensor:
+        return inputs["k"][..., : self.grad_out.shape[-1]]
 
 
 def _allowance(dtype: torch.dtype) -> float:

@@ -130,12 +130,13 @@ class _Sharding:
 def on_local_shards(attention: Callable[..., Any], q: Any, k: Any, v: Any, **keywords: Any) -> Any:
     """Calls `attention` on this rank's shards, with the offsets that give its part of the whole dropout mask."""
     layout = keywords["layout"]
-    for name, x in (("k", k), ("v", v)):
+    values = k if isinstance(v, int) else v  # which counts k's columns
+    for name, x in (("k", k), ("v", values)):
         if not isinstance(x, DTensor):
             raise TypeError(f"clearhead: {name} is a {type(x).__name__}, but q is a DTensor. Pass three DTensors.")
     if keywords.get("page_table") is not None:
         raise ValueError("clearhead: page_table does not go with DTensors. Call attention on each rank's own cache.")
-    check_dimensions(q, k, v, layout)
+    check_dimensions(q, k, values, layout)
     sharding = _Sharding(q, layout)
     for name in OPTIONAL_TENSORS:
         if isinstance(keywords.get(name), Tensor):
@@ -143,7 +144,8 @@ def on_local_shards(attention: Callable[..., Any], q: Any, k: Any, v: Any, **key
     keywords["head_offset"] = keywords.get("head_offset", 0) + sharding.offset("h")
     keywords["sequence_offset"] = keywords.get("sequence_offset", 0) + sharding.offset("b")
 
-    local = sharding.local("q", q, layout), sharding.local_keys("k", k, layout), sharding.local_keys("v", v, layout)
+    queries, keys = sharding.local("q", q, layout), sharding.local_keys("k", k, layout)
+    local = queries, keys, keys if v is k else v if isinstance(v, int) else sharding.local_keys("v", v, layout)
     if isinstance(keywords.get("mask"), Mask):
         keywords["mask"] = sharding.local_mask(keywords["mask"], k.shape[layout.index("h")])
     results = attention(*local, **keywords)

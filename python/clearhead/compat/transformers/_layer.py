@@ -57,7 +57,8 @@ def attend(
         given = others | {"position_bias": position_bias, "indices": indices, "sinks": sinks}
         scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "deterministic": deterministic or None}
         return _batching.attend(module, query, key, value, given, dropout=dropout, **scores), None
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k = query.transpose(1, 2), key.transpose(1, 2)
+    v = k if value is key else value.transpose(1, 2)  # one tensor lets a backward sum one gradient for both
     if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learned queries, shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
