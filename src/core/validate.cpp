@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/dropout.hpp"
 #include "core/lengths.hpp"
 #include "core/limits.hpp"
 #include "core/paging.hpp"
@@ -226,9 +227,14 @@ HeadValues read_alibi_slopes(const TensorView& slopes, const Params& params, Dev
   return head_values_of(slopes);
 }
 
-HeadValues read_sinks(const TensorView& sinks, const Params& params, Device device) {
+bool joins_calls(const Arguments& arguments) {
+  return arguments.seed && arguments.seed->foreign_dtype == kSeedList;
+}
+
+HeadValues read_sinks(const TensorView& sinks, const Params& params, Device device, bool joined) {
   check_float("sinks", sinks);
-  if (sinks.rank() != 1 || sinks.shape[0] != params.queries.heads) {
+  const std::array<int64_t, 2> full{params.batch, params.queries.heads};
+  if (!std::ranges::equal(sinks.shape, Sizes(full).last(1)) && !(joined && std::ranges::equal(sinks.shape, full))) {
     refuse("sinks has shape ", list_of(sinks.shape), ". Give one logit for each query head: [", params.queries.heads,
            "].");
   }
@@ -264,7 +270,7 @@ void read_scores(const Arguments& arguments, Params& params) {
     params.bias = read_score_tensor("bias", *arguments.bias, params, device);
   }
   if (arguments.alibi_slopes) params.alibi_slopes = read_alibi_slopes(*arguments.alibi_slopes, params, device);
-  if (arguments.sinks) params.sinks = read_sinks(*arguments.sinks, params, device);
+  if (arguments.sinks) params.sinks = read_sinks(*arguments.sinks, params, device, joins_calls(arguments));
 }
 
 int read_offset(std::string_view name, int64_t offset) {
@@ -274,13 +280,23 @@ int read_offset(std::string_view name, int64_t offset) {
   return static_cast<int>(offset);
 }
 
-DropoutParams read_dropout(const Arguments& arguments) {
+const int64_t* read_seed_list(TensorView list, int batch, Device device) {
+  list.foreign_dtype = {};
+  check_contiguous("seed", list, {DType::int64, std::array<int64_t, 2>{batch, 2}}, device);
+  return static_cast<const int64_t*>(list.data);
+}
+
+DropoutParams read_dropout(const Arguments& arguments, int batch) {
   if (!(arguments.dropout >= 0 && arguments.dropout <= 1)) {
     refuse("dropout is ", arguments.dropout, ". Use the share of probabilities to drop, from 0 to 1.");
   }
-  DropoutParams dropout{.rate = arguments.dropout,
-                        .head_offset = read_offset("head_offset", arguments.head_offset),
-                        .sequence_offset = read_offset("sequence_offset", arguments.sequence_offset)};
+  DropoutParams dropout{.rate = arguments.dropout, .head_offset = read_offset("head_offset", arguments.head_offset)};
+  if (joins_calls(arguments)) {
+    dropout.sequence_offset = kListedSequences;
+    if (dropout.rate > 0) dropout.seed = read_seed_list(arguments.seed.value(), batch, arguments.q.device);
+    return dropout;
+  }
+  dropout.sequence_offset = read_offset("sequence_offset", arguments.sequence_offset);
   if (const OptionalView& seed = arguments.seed) {
     if (!seed->is(DType::int64)) refuse("seed has dtype ", dtype_name(*seed), ". Convert it to int64.");
     if (!std::ranges::all_of(seed->shape, [](int64_t size) { return size == 1; })) {
@@ -315,7 +331,7 @@ Params validate(const Arguments& arguments) {
   params.band = read_band(arguments);
   read_scores(arguments, params);
   if (has_mask_lists(arguments)) params.mask_lists = read_mask_lists(arguments, params);
-  params.dropout = read_dropout(arguments);
+  params.dropout = read_dropout(arguments, params.batch);
   params.deterministic = arguments.deterministic;
   // Whether a checkpoint's first forward keeps a graph must not decide who draws the mask.
   params.training = (arguments.training || params.dropout.rate > 0) && !params.paged();

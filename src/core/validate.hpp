@@ -6,6 +6,10 @@
 
 namespace clearhead::detail {
 
+/// The seed's foreign_dtype in a batch that joins several calls, as vmap does. No caller's tensor has it. Such a seed
+/// is as kListedSequences describes it, and the sinks may be [batch, heads].
+inline constexpr std::string_view kSeedList = "list of seeds";
+
 /// Throws std::invalid_argument. Reads no tensor's memory: core/lengths.hpp checks the lengths' values. Lengths and
 /// the seed may still be on the CPU when q is not; the runtime moves them before a backend runs.
 Params validate(const Arguments& arguments);

@@ -59,6 +59,17 @@ Results<0> check_policy(Stack stack) {
   return {};
 }
 
+/// Whether a call with this policy and `backend` may get cuDNN's dropout mask.
+Results<1> may_draw_own_mask(Stack stack) {
+  StackReader reader(stack);
+  const auto changes = reader.take<std::string>();
+  const auto backend = reader.take<std::optional<std::string>>();
+  Policy policy = Policy::of_environment();
+  policy.apply(changes);
+  if (backend) policy.set("backend", *backend);
+  return {from(!policy.shared_dropout_mask() || policy.forced(Settings{}) == BackendId::cudnn)};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
@@ -66,12 +77,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
   library.def(
       concatenate("_explain_at(", parameters_with("str place, int cudnn_version"), ") -> ", kPlanSchema).c_str());
   library.def("_check_policy(str changes) -> ()");
+  library.def("_may_draw_own_mask(str changes, str? backend) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(clearhead, CompositeExplicitAutograd, library) {
   library.impl("_explain", boxed<explain>);
   library.impl("_explain_at", boxed<explain_at>);
   library.impl("_check_policy", boxed<check_policy>);
+  library.impl("_may_draw_own_mask", boxed<may_draw_own_mask>);
 }
 
 }  // namespace clearhead::detail::binding

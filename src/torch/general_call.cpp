@@ -2,6 +2,8 @@
 // python/clearhead/_call adds their autograd and their traced shapes.
 #include <torch/csrc/stable/ops.h>
 
+#include <utility>
+
 #include "core/views.hpp"
 #include "torch/pass.hpp"
 #include "torch/schema.hpp"
@@ -23,6 +25,23 @@ Results<4> forward(Stack stack) {
   if (usage.max_logit) outputs.max_logit = max_logit.view();
   pass.run(validate_forward(arguments, pass.params(), outputs));
   return {out.boxed(), lse.boxed(), statistics.boxed(), max_logit.boxed()};
+}
+
+/// The backward's kernels know one sink for each head, and a joined batch may have one for each sequence too. The
+/// tangent kernels take those, and a backward, being linear in the results' gradients, is its own tangent along them.
+void run_with_sinks_by_sequence(Pass& pass, BackwardTensors backward) {
+  TangentTensors tangent;
+  tangent.of = TangentOf::backward;
+  tangent.grad_out = tangent.grad_out_tangent = backward.grad_out;
+  tangent.grad_lse_tangent = backward.grad_lse;
+  if (pass.params().sinks.batch_stride != 0) {
+    tangent.gradients = {backward.grad_q, backward.grad_k, backward.grad_v, backward.grad_bias, backward.grad_sinks};
+    return pass.run(tangent);
+  }
+  // The sinks are the same throughout, and only their gradient must be kept apart.
+  tangent.gradients.sinks = std::exchange(backward.grad_sinks, {});
+  pass.run(backward);
+  if (tangent.gradients.sinks.data != nullptr) pass.run(tangent);
 }
 
 Results<5> backward(Stack stack) {
@@ -57,7 +76,12 @@ Results<5> backward(Stack stack) {
                                 .grad_v = grad_v.view(),
                                 .grad_bias = with_bias ? OptionalView(grad_bias.view()) : std::nullopt,
                                 .grad_sinks = with_sinks ? OptionalView(grad_sinks.view()) : std::nullopt};
-  pass.run(validate_backward(arguments, pass.params(), outputs, gradients));
+  const BackwardTensors tensors = validate_backward(arguments, pass.params(), outputs, gradients);
+  if (arguments.sinks && arguments.sinks->rank() == 2) {
+    run_with_sinks_by_sequence(pass, tensors);
+  } else {
+    pass.run(tensors);
+  }
   return {grad_q.boxed(), grad_k.boxed(), grad_v.boxed(), grad_bias.boxed(), grad_sinks.boxed()};
 }
 

@@ -1,5 +1,6 @@
 #include "torch/pass.hpp"
 
+#include "core/dropout.hpp"
 #include "core/text.hpp"
 #include "torch/hooks.hpp"
 
@@ -10,6 +11,11 @@ Pass::Pass(std::string_view name, const Arguments& arguments, const Policy& poli
       device_(arguments.q.device),
       current_(device_),
       call_(arguments, policy, usage, runtime::host_on(device_, device_.is_gpu() ? 1 : torch_threads())) {
+  // vmap asks _may_draw_own_mask first, but a traced program can outlive the environment that gave the answer.
+  if (arguments.sequence_offset == kListedSequences && arguments.dropout > 0 && call_.backend() == BackendId::cudnn) {
+    refuse("dropout is ", arguments.dropout, " on the cudnn backend, which cannot give each instance of a vmap its ",
+           "mask. Keep shared_dropout_mask=True, or trace the program again.");
+  }
   if (device_.is_gpu()) {
     stream = current_stream(device_);
   } else {

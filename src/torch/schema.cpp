@@ -2,6 +2,9 @@
 
 #include <vector>
 
+#include "core/dropout.hpp"
+#include "core/validate.hpp"
+
 namespace clearhead::detail::binding {
 namespace {
 
@@ -113,6 +116,10 @@ ParsedCall Inputs::parse(std::optional<Device> pretend) const {
   Converter convert(pretend);
 #define CLEARHEAD_AS_CONVERTED(name, Type, initial, role) convert(#name, name, call.arguments.name);
   CLEARHEAD_ARGUMENTS(CLEARHEAD_AS_CONVERTED, CLEARHEAD_LEFT_OUT)
+  // Only the rule for vmap passes this offset. `attention` refuses it.
+  if (OptionalView& list = call.arguments.seed; sequence_offset == kListedSequences && list && list->is(DType::int64)) {
+    list->foreign_dtype = kSeedList;
+  }
   return call;
 }
 

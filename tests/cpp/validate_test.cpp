@@ -146,6 +146,24 @@ TEST_F(Validate, ASeedReachesBackendsOnlyWithDropout) {
   EXPECT_EQ(validate(arguments).dropout.seed, nullptr);
 }
 
+TEST_F(Validate, OnlyAJoinedBatchHasASeedAndSinksForEachSequence) {
+  Arguments arguments = dense();
+  arguments.dropout = 0.1;
+  arguments.sequence_offset = -1;
+  arguments.seed = tensor({2, 2}, {2, 1}, DType::int64);
+  EXPECT_TRUE(refuses([&] { validate(arguments); }, "sequence_offset is -1"));
+  arguments.sinks = tensor({2, 5}, {5, 1});
+  EXPECT_TRUE(refuses([&] { validate(arguments); }, "sinks has shape [2, 5]"));
+
+  TensorView list = tensor({2, 2}, {2, 1}, DType::int64);
+  list.foreign_dtype = kSeedList;
+  arguments.seed = list;
+  EXPECT_EQ(validate(arguments).sinks.batch_stride, 5);
+  EXPECT_EQ(validate(arguments).dropout.seed, list.data);
+  arguments.seed->shape = list.shape.first(1);
+  EXPECT_TRUE(refuses([&] { validate(arguments); }, "Make it int64 [2, 2]"));
+}
+
 TEST_F(Validate, OutIsDenseInQsMemoryOrderWithVsHeadSize) {
   Arguments arguments = dense(Layout::bhsd);
   arguments.q = tensor({2, 3, 5, 16}, {9000, 32, 300, 2});

@@ -25,6 +25,7 @@ def watch(tmp_path, monkeypatch):
     monkeypatch.setattr(_capture, "_numbers", itertools.count(1))
     monkeypatch.setattr(_capture, "settings", _capture.Settings(None))
     monkeypatch.setattr("clearhead._call.observers._always", False)  # restored afterwards
+    monkeypatch.setattr("clearhead._derivatives.batching._replayable", False)
     monkeypatch.setenv("CLEARHEAD_CAPTURE", str(tmp_path / "captures"))
     with torch.library._scoped_library("clearhead", "FRAGMENT") as library:
         monkeypatch.setattr(_capture, "_library", library)
@@ -68,6 +69,12 @@ def test_nan_from_finite_inputs_is_captured_without_values(watch, caplog):
     outcome = command("replay", path)
     assert outcome.code == 0
     assert "capture with CLEARHEAD_CAPTURE_VALUES=1" in outcome.out
+
+
+def test_an_instance_of_a_vmap_with_dropout_can_be_replayed(watch):
+    torch.vmap(lambda seed: overflow(dropout=0.25, seed=seed))(torch.tensor([77, 78]))
+    assert [json.loads(path.read_text())["tensors"]["seed"]["values"] for path in watch()] == [[77], [78]]
+    assert command("replay", watch()[0]).code == 0
 
 
 def test_stored_values_reproduce_the_nan(watch):

@@ -102,6 +102,11 @@ BAD_VALUES = {
     "seed-shape": (dense(dropout=0.1, seed=ints(1, 2).long()), "seed has shape [2]", "one element"),
     "seed-huge": (dense(dropout=0.1, seed=2**64), f"seed is {2**64}", "64 bits"),
     "head-offset": (dense(head_offset=-1), "head_offset is -1", "from 0"),
+    "seed-list": (
+        dense(dropout=0.1, seed=zeros(2, 2).long(), sequence_offset=-1),
+        "sequence_offset is -1",
+        "from 0",
+    ),
     "sequence-offset": (dense(sequence_offset=2**31), "sequence_offset is 2147483648", "from 0"),
 }
 

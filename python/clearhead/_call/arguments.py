@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clearhead._call.observers import is_torch_func_active
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, ROWS, Arguments, names_with
-from clearhead._call.torch_private import has, is_fwd_grad_enabled
+from clearhead._call.torch_private import has, is_any_autocast_enabled, is_fwd_grad_enabled
 from clearhead._call.types import INT64_MAX, as_int, flag, integer, real, wrong_type
 from clearhead._masks.lists import ROWS as MASK_ROWS
 from clearhead._masks.lists import rows_of
@@ -19,6 +18,8 @@ from clearhead._masks.mask import Mask, check_sizes, lists_of
 from clearhead._policy import changes_for
 
 _KNOWS_FWD_GRAD = has("is_fwd_grad_enabled")
+_KNOWS_ANY_AUTOCAST = has("is_any_autocast_enabled")
+_LARGEST_OFFSET = 2**30
 _CHOICES = {
     "layout": "'bshd', 'sbhd', 'bhsd' or 'thd'",
     "align": "'bottom_right' or 'top_left'",
@@ -40,6 +41,15 @@ def _tensor(name: str, value: Any) -> Tensor:
     return value
 
 
+def _sequence_offset(name: str, value: Any) -> Any:
+    """The operators cannot check it: to them -1 means a batch that vmap has joined, whose offsets are in a tensor."""
+    if not 0 <= (offset := integer(name, value)) <= _LARGEST_OFFSET:
+        raise ValueError(
+            f"clearhead: {name} is {offset}. Use the index at which this shard starts, from 0 to {_LARGEST_OFFSET}."
+        )
+    return offset
+
+
 _CHECKS = {"Tensor": _tensor, "bool": flag, "SymInt": integer, "float": real, "str": _text}
 _TRANSLATED = ("seed", "window_left", "window_right", "with_max_logit", "deterministic", "max_seqlen_hint")
 
@@ -48,7 +58,7 @@ _PLAIN: dict[str, tuple[Callable[[str, Any], Any], bool]] = {
     row.name: (_CHECKS[row.type.removesuffix("?")], row.type.endswith("?"))
     for row in ROWS
     if row.role != "context" and row.type != "Tensor" and row.name not in (*_TRANSLATED, *MASK_ROWS)
-}
+} | {"sequence_offset": (_sequence_offset, False)}
 _OF_THE_CALL = ("seed", "policy", "max_seqlen_hint")  # `arguments_of` reads these
 
 
@@ -63,8 +73,7 @@ def seed_tensor(seed: Any, q: Tensor, dropout: float, dry_run: bool) -> Tensor |
     """The seed in q's memory, made by one kernel that graphs, compilation and checkpointing all know how to replay."""
     if seed is not None:
         if isinstance(seed, Tensor):
-            # By its lack of dimensions, vmap tells a caller's seed from one that was drawn.
-            return seed.reshape(()) if is_torch_func_active() and seed.numel() == 1 else seed
+            return seed
         seed = as_int("seed", seed, "an int, a one-element int64 tensor or None")
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"clearhead: seed is {seed}. Use a value that fits in 64 bits.")
@@ -156,21 +165,27 @@ def first_columns(k: Tensor, count: Any) -> Tensor:
     return k if count == size else k[..., :count]
 
 
+def _check_inputs(**inputs: Any) -> None:
+    for name, value in inputs.items():
+        if not isinstance(value, Tensor):
+            raise wrong_type(name, value, "a torch.Tensor")
+        if value.is_nested:
+            raise TypeError(f"clearhead: {name} is a nested tensor. Pass its values(), with layout='thd'.")
+
+
 def arguments_of(
     q: Tensor, k: Tensor, v: Tensor | int, keywords: Mapping[str, Any], dry_run: bool = False
 ) -> Arguments:
     """The arguments of a call made now. A dry run launches nothing and draws nothing."""
     values = v if isinstance(v, Tensor) else k
-    for name, value in (("q", q), ("k", k), ("v", values)):
-        if not isinstance(value, Tensor):
-            raise wrong_type(name, value, "a torch.Tensor")
-        if value.is_nested:
-            raise TypeError(f"clearhead: {name} is a nested tensor. Pass its values(), with layout='thd'.")
+    if not type(q) is type(k) is type(values) is Tensor or q.is_nested or k.is_nested or values.is_nested:
+        _check_inputs(q=q, k=k, v=values)
     arguments = translate(keywords)
     if keywords.get("deterministic") is None:
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
     compiling = arguments["compiled"] = torch.compiler.is_compiling()
-    arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, values, dry_run)
+    may_cast = compiling or not _KNOWS_ANY_AUTOCAST or is_any_autocast_enabled()
+    arguments["q"], arguments["k"], arguments["v"] = autocast(q, k, values, dry_run) if may_cast else (q, k, values)
     if values is not v:
         arguments["v"] = first_columns(arguments["k"], v)
     if "mask" in keywords and isinstance(keywords["mask"], Mask):
@@ -178,7 +193,8 @@ def arguments_of(
         arguments["values_are_keys"] = values is k  # only kernels that gather gain from it
     arguments["training"] = needs_graph(arguments) or (not compiling and may_be_recomputed())
     arguments["policy"] = changes_for(keywords.get("policy"), compiling)
-    if not compiling:  # even a look at it would make Dynamo compile again
-        arguments["max_seqlen_hint"] = hint(keywords.get("max_seqlen_hint"))
-    arguments["seed"] = seed_tensor(keywords.get("seed"), q, arguments["dropout"], dry_run)
+    if not compiling and "max_seqlen_hint" in keywords:  # even a look at it would make Dynamo compile again
+        arguments["max_seqlen_hint"] = hint(keywords["max_seqlen_hint"])
+    if "seed" in keywords or "dropout" in keywords:
+        arguments["seed"] = seed_tensor(keywords.get("seed"), q, arguments["dropout"], dry_run)
     return arguments

@@ -35,6 +35,7 @@ from clearhead._capture.file import (
     write_capture,
 )
 from clearhead._capture.nan import inputs_are_finite, results_with_nan
+from clearhead._derivatives import batching as _batching
 from clearhead._explain import plan_of
 from clearhead._versions import variables, versions
 
@@ -198,5 +199,6 @@ def start() -> None:
         ) from None
     settings.directory, settings.with_values = directory, with_values
     _observers.observe_always()
+    _batching.keep_calls_replayable()
     for pass_name, dispatch_key in itertools.product(_RESULTS, ("CPU", "CUDA")):
         _watch(pass_name, dispatch_key)
