@@ -110,7 +110,11 @@ def attention(
         policy,
         max_seqlen_hint,
     )
-    keywords = {name: x for (name, default), x in zip(_KEYWORDS, given, strict=True) if traced or x is not default}
+    if traced:
+        named = zip(_SPELLED.split(), given, strict=True)
+        keywords = {name: x for name, x in named if x is not None or name not in _SPELLED_OPTIONAL.split()}
+    else:
+        keywords = {name: given[place] for place, name, default in _KEYWORDS if given[place] is not default}
     if type(q) is not Tensor:
         if isinstance(q, torch.fx.Proxy):
             return q.tracer.create_proxy("call_function", attention, (q, k, v), keywords)
@@ -131,5 +135,8 @@ _SPECIAL = ("window", "dropout", "seed", "deterministic", "return_lse", "return_
 _DEFAULTS = {x.name: x.default for x in inspect.signature(attention).parameters.values() if x.kind is x.KEYWORD_ONLY}
 _TENSORS = tuple(name for name in _DEFAULTS if name not in _SPECIAL and name in OPTIONAL_TENSORS)
 _OPTIONS = tuple(name for name in _DEFAULTS if name not in _SPECIAL and name not in OPTIONAL_TENSORS)
-_KEYWORDS = tuple((name, _DEFAULTS[name]) for name in (*_TENSORS, *_OPTIONS, *_SPECIAL))
+_KEYWORDS = tuple((place, name, _DEFAULTS[name]) for place, name in enumerate((*_TENSORS, *_OPTIONS, *_SPECIAL)))
+# At each call, compiled code checks every entry that its trace has read from a table, but a text only as a whole.
+_SPELLED = " ".join(name for _, name, _ in _KEYWORDS)
+_SPELLED_OPTIONAL = " ".join(name for _, name, default in _KEYWORDS if default is None)
 _attend = _direct.path_for(_TENSORS, _OPTIONS)

@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from witness import Witness
 
 import clearhead
 from clearhead import _attention
@@ -169,7 +170,9 @@ def test_a_batch_of_gradients_is_each_of_them():
         return torch.autograd.grad(out, q, grad_out, retain_graph=True)[0]
 
     expected = torch.stack([gradient(grad_out) for grad_out in upstream])
-    assert_same(torch.vmap(gradient)(upstream), expected)
+    with Witness() as witness:
+        assert_same(torch.vmap(gradient)(upstream), expected)
+    assert witness.backwards == 1
     assert_same(torch.autograd.grad(out, q, upstream, is_grads_batched=True)[0], expected)
 
 

@@ -15,15 +15,15 @@ from clearhead._call.node import ONE_DEVICE
 from clearhead._call.observers import observed
 from clearhead._call.operators import library, raise_with_type, typed_error
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, OPTIONAL_TENSORS, Arguments
-from clearhead._call.torch_private import unwrapped
+from clearhead._call.torch_private import without_torch_function
 
 _OVERLOADS = [f"with_{extras}" for extras in range(len(OPTIONAL_TENSORS) + 1)]  # see src/torch/direct_schema.hpp
 _USUAL = 3  # q, k and v
 
 
 def _overloads(name: str) -> list[Callable[..., Any]]:
-    """By the number of optional tensors."""
-    return [unwrapped(getattr(getattr(torch.ops.clearhead, name), overload)) for overload in _OVERLOADS]
+    """By the number of optional tensors. They only ever get plain ones, while no mode is open."""
+    return [without_torch_function(getattr(getattr(torch.ops.clearhead, name), overload)) for overload in _OVERLOADS]
 
 
 def _without_autograd(name: str) -> list[Callable[..., Any]]:
@@ -128,7 +128,8 @@ def _load_compiled() -> Node | None:
     except OSError:
         return None
     for overload in _OVERLOADS:
-        library.impl(f"_general_backward.{overload}", _general_backward_from_text, "CompositeImplicitAutograd")
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):  # or vmap would loop over it
+            library.impl(f"_general_backward.{overload}", _general_backward_from_text, key)
     library.impl("_raise_with_type", _raise_with_type, "CompositeImplicitAutograd")
     record = _overloads("_recorded_forward")
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from clearhead._call import costs
 from clearhead._call.arguments import needs_graph
-from clearhead._call.observers import is_dual_level_open, is_torch_func_active, observed
-from clearhead._call.operators import library, raise_with_type
+from clearhead._call.observers import is_torch_func_active, is_transformed, observed
+from clearhead._call.operators import library
 from clearhead._call.table import BACKWARD, DIFFERENTIABLE, FORWARD, TENSORS, Arguments, Operator, picker
 from clearhead._call.torch_private import below_autograd, has, is_tracing, never_compile_alone
 from clearhead._derivatives import rules
@@ -26,11 +26,8 @@ _GRADIENTS_ONLY = "clearhead: context-parallel attention has no {}. Use clearhea
 
 
 def _below_autograd(called: Operator, values: tuple[Any, ...]) -> Any:
-    try:
-        with below_autograd():
-            return called.function(*values)
-    except RuntimeError as error:
-        raise_with_type(error)
+    with below_autograd():
+        return called.with_values(values)
 
 
 class Passes:
@@ -81,19 +78,20 @@ class Passes:
 
     def differentiate(self, arguments: Arguments) -> Any:
         """The backward, which something may differentiate in turn."""
-        transformed = self.has_every_derivative and not is_dynamo_compiling() and _is_transformed()
-        if not torch.is_grad_enabled() and not transformed:
+        transformed = self.has_every_derivative and not is_dynamo_compiling() and is_transformed()
+        if not is_grad_enabled() and not transformed:
             return self.backward(arguments)
         if not self.has_every_derivative:
             raise RuntimeError(_GRADIENTS_ONLY.format("second derivative, so it takes no create_graph=True"))
         return DIFFERENTIABLE_BACKWARD(arguments)
 
     def register(self, name: str) -> None:
-        library.impl(name, lambda *values: self.run(self.forward.by_name(values), True), "Autograd")
+        def kernel(*values: Any) -> Any:
+            if is_grad_enabled() or observed() or rules.compiled_with_tangents:
+                return self.run(self.forward.by_name(values), True)
+            return _below_autograd(self.forward, values)  # as in a compiled graph, which has its own autograd
 
-
-def _is_transformed() -> bool:
-    return is_torch_func_active() or is_dual_level_open()
+        library.impl(name, kernel, "Autograd")
 
 
 class _Attention(torch.autograd.Function):
@@ -118,13 +116,10 @@ class _Attention(torch.autograd.Function):
             out = saved[_SAVED.index("out")]
             grad_out = out.new_zeros(()).expand(out.shape if other_shape is None else other_shape)
         at_hand = (*saved, *options, grad_out, grad_lse, *wanted, *passes.unwanted)
-        if is_dynamo_compiling() or torch.is_grad_enabled() or _is_transformed():
+        if is_dynamo_compiling() or is_grad_enabled() or is_transformed():
             gradients = passes.differentiate(dict(zip(passes.at_hand, at_hand, strict=True)))
         else:
-            try:
-                gradients = passes.backward.function(*passes.backward_values_among(at_hand))
-            except RuntimeError as error:
-                raise_with_type(error)
+            gradients = passes.backward.with_values(passes.backward_values_among(at_hand))
         return None, None, *[gradients[place] if want else None for place, want in enumerate(wanted)]
 
 

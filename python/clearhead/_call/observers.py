@@ -26,6 +26,11 @@ def is_dual_level_open() -> bool:
     return _KNOWS_TRANSFORMS and bool(dual_level() >= 0)
 
 
+def is_transformed() -> bool:
+    """By either of those two."""
+    return _KNOWS_TRANSFORMS and bool(are_functorch_transforms_active() or dual_level() >= 0)
+
+
 def observe_always() -> None:
     """For whatever has to see every call of torch.ops.clearhead.forward and backward."""
     global _always

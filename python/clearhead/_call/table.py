@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from clearhead._call.operators import raise_with_type
-from clearhead._call.torch_private import unwrapped
+from clearhead._call.torch_private import unwrapped, without_torch_function
 
 Arguments = dict[str, Any]  # by their names in the table
 
@@ -57,7 +58,9 @@ class Operator:
     def __init__(self, name: str, own: str = "", *, of_backward: bool = False) -> None:
         self.overload = getattr(torch.ops.clearhead, name).default
         self.names = tuple(map(sys.intern, re.findall(r"(?:^|, )\S+ (\w+)", parameters(own, of_backward=of_backward))))
-        self.function, self.values_in = unwrapped(self.overload), operator.itemgetter(*self.names)
+        self.values_in = operator.itemgetter(*self.names)
+        self._for_any, self._for_plain = unwrapped(self.overload), without_torch_function(self.overload)
+        self._spelled = " ".join(self.names)  # compiled code checks one text at each call, but a tuple's every entry
 
     def by_name(self, values: Sequence[Any]) -> Arguments:
         """For a kernel. PyTorch leaves out the last arguments where they have their defaults."""
@@ -65,9 +68,13 @@ class Operator:
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         if is_dynamo_compiling():
-            return self.overload(*[arguments[name] for name in self.names])
+            return self.overload(*[arguments[name] for name in self._spelled.split()])
+        return self.with_values(self.values_in(arguments))
+
+    def with_values(self, values: tuple[Any, ...]) -> Any:
+        """Not for code that Dynamo traces."""
         try:
-            return self.function(*self.values_in(arguments))
+            return (self._for_any if has_torch_function(values) else self._for_plain)(*values)
         except RuntimeError as error:
             raise_with_type(error)
 

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 _DIRECT = "the direct call"
+_SHORT_WAY = "calling the dispatcher itself"
 _BLOCKS = "a Policy or route() block"
 _UNCOMPILED = "a checkpoint's backward inside torch.compile"
 _DERIVATIVES = "a derivative beyond the gradient"
@@ -38,6 +39,8 @@ NAMES: dict[str, tuple[str, ...]] = {
         "torch._C:_AutoDispatchBelowAutograd",
         "torch._C:_AutoDispatchBelowADInplaceOrView",
     ),
+    "find_operator": (_SHORT_WAY, "torch._C:_dispatch_find_schema_or_throw"),
+    "call_operator": (_SHORT_WAY, "torch._C:_dispatch_call_boxed"),
     "is_fwd_grad_enabled": ("finding a reentrant checkpoint", "torch._C:_is_fwd_grad_enabled"),
     "set_fwd_grad_enabled": (_DERIVATIVES, "torch.autograd.forward_ad:_set_fwd_grad_enabled"),
     "is_legacy_batched": (_DERIVATIVES, "torch._C._functorch:is_legacy_batchedtensor"),
@@ -181,3 +184,11 @@ def never_compile_alone(function: Any) -> None:
 def unwrapped(overload: Any) -> Any:
     """An operator without the Python frame around it."""
     return getattr(overload, "_op", overload)
+
+
+def without_torch_function(overload: Any) -> Any:
+    """An operator that skips PyTorch's search of its arguments for __torch_function__, up to a fifth of a tiny call."""
+    if not has("find_operator", "call_operator"):
+        return unwrapped(overload)
+    name, _, overload_name = overload.name().partition(".")
+    return functools.partial(_find("call_operator"), _find("find_operator")(name, overload_name))
