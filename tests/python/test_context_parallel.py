@@ -13,10 +13,10 @@ from drawn_masks import Pattern
 from ranks import Ranks
 
 from clearhead import Mask, parallel
+from clearhead._call import observers
 from clearhead._call.arguments import arguments_of
 from clearhead._verify import oracle
-from clearhead.parallel import _problem, _transfer
-from clearhead.parallel._operators import FORWARDS
+from clearhead.parallel import _operators, _partials, _problem, _transfer
 from clearhead.parallel._schedule import Reach, steps_of
 
 METHODS = ("ring", "all_to_all")
@@ -42,6 +42,8 @@ CASES = {
     "sharp softmax": BASE.but(gain=1e4, dtype=torch.bfloat16, dim=64),
     "no tokens": BASE.but(queries=0),
 }
+# Without dropout no position matters in these, so the ring joins a rank's two chunks.
+JOINED = ("causal", "full", "chunks of only padding", "packed", "bfloat16", "float64", "sharp softmax", "no tokens")
 
 GPU = Case(queries=1200, batch=2, heads=8, kv_heads=2, dim=128, causal=True, dropout=0.1, grad_lse=True, max_logit=True)
 GPU_CASES = {
@@ -53,6 +55,7 @@ GPU_CASES = {
     "packed": GPU.but(pack=(1000, 8, 0, 304, 560), lengths_q=(997, 1, 0, 60, 560), tail=16, sinks=torch.float32),
     "packed window": GPU.but(pack=(1000, 24, 400), window=(130, 0), dim=192, value_dim=128),
     "sharp softmax": GPU.but(gain=1e4),
+    "unaligned values": GPU.but(dim=36, value_dim=22),
     "float32": GPU.but(dtype=torch.float32, keys=400, sinks=torch.float32),
 }
 
@@ -136,6 +139,38 @@ def test_results_are_one_devices(ranks, case, method):
     ranks.run(check, case, "cpu", {"method": method})
 
 
+@pytest.mark.parametrize("name", JOINED)
+def test_joined_chunks_give_one_devices_results(ranks, name):
+    ranks.run(check, CASES[name].but(dropout=0.0), "cpu", {"method": "ring"})
+
+
+def check_observed(case):
+    """As when captures are on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(observers, "_always", True)
+        patch.delattr(_problem, "_PIECE_FORWARD")
+        patch.delattr(_problem, "_PIECE_BACKWARD")
+        check(case, "cpu", {"method": "ring"})
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("name", ["full", "packed"])
+def test_observed_pieces_take_the_general_operators(groups, name, dropout):
+    groups[2].run(check_observed, CASES[name].but(dropout=dropout))
+
+
+def check_without_room_to_wait(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_partials, "MOST_WAITING_BYTES", 0)
+        check(case, "cpu", {"method": "ring"})
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("name", ["causal", "rows with only a sink", "bfloat16"])
+def test_large_parts_are_joined_as_they_come(groups, name, dropout):
+    groups[4].run(check_without_room_to_wait, CASES[name].but(dropout=dropout))
+
+
 @named(
     {
         "ranges by key head": BASE.but(kv_heads=2, mask=Pattern("ranges", "scattered", "bg", entries=2)),
@@ -153,6 +188,12 @@ def test_all_to_all_takes_a_mask(ranks, case):
 @named(GPU_CASES)
 def test_ranks_that_share_a_gpu(ranks, gpu_target, case, method):
     ranks.run(check, case, "cuda", {"method": method, "backend": gpu_target.backend, "spare_multiprocessors": 8})
+
+
+@pytest.mark.backends("hopper", "ampere")
+@pytest.mark.parametrize("name", ["causal", "full", "chunks of only padding", "packed", "unaligned values"])
+def test_joined_chunks_on_a_gpu(groups, gpu_target, name):
+    groups[4].run(check, GPU_CASES[name].but(dropout=0.0), "cuda", {"backend": gpu_target.backend})
 
 
 @pytest.mark.backends("cudnn")
@@ -197,6 +238,12 @@ def random_case(draw, count):
 def test_random_problems(ranks, method):
     for draw in range(30):
         ranks.run(check, random_case(draw, ranks.count), "cpu", {"method": method})
+
+
+def test_random_problems_without_positions(ranks):
+    for draw in range(30, 70):
+        case = random_case(draw, ranks.count).but(dropout=0.0, window=None, chunk=None, alibi=None)
+        ranks.run(check, case, "cpu", {"method": "ring"})
 
 
 def check_drawn_seed(method):
@@ -303,14 +350,15 @@ def check_nccl(method):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     group = dist.new_group(backend="nccl")
     with _transfer.Link(group) as link:
-        for rows in (2, 0):
-            sent = torch.randn(rows, 1000, device="cuda")
-            assert torch.equal(link.shift(sent, 0, rows).wait(), sent)
+        for shape, arriving in (((2, 1000), (4, 5, 100)), ((0,), (0, 8))):
+            sent = torch.randn(shape, device="cuda")
+            assert torch.equal(link.shift(sent, 0, arriving).wait(), sent.view(arriving))
 
     def without_waits(q, k, v, **keywords):
         del keywords["group"]
         torch.cuda.set_sync_debug_mode("error")
-        results = FORWARDS[method](arguments_of(q, k, v, keywords) | {"group": group.group_name, "with_lse": True})
+        arguments = arguments_of(q, k, v, keywords) | {"group": group.group_name, "with_lse": True}
+        results = _operators.METHODS[method].forward(arguments)
         torch.autograd.grad(results[0], (q, k, v), torch.ones_like(results[0]), retain_graph=True)
         torch.cuda.set_sync_debug_mode("default")
         return results[:3]
@@ -343,7 +391,7 @@ def test_groups_of_three_and_of_one(groups):
     groups[4].run(check_subgroups)
 
 
-def events_of(method):
+def events_of(method, dropout):
     """A letter for each transfer that starts (s), each that is waited for (w), and each attention call (A)."""
     events = []
 
@@ -357,17 +405,26 @@ def events_of(method):
             (_transfer.Transfer, "wait", "w"),
             (_problem, "forward", "A"),
             (_problem, "backward", "A"),
+            (_problem, "_PIECE_FORWARD", "A"),
+            (_problem, "_PIECE_BACKWARD", "A"),
         ):
             patch.setattr(owner, name, logged(getattr(owner, name), letter))
-        out = parallel.attention(x, x, x, group=dist.group.WORLD, method=method, layout="bshd", causal=True)
+        options = {"method": method, "layout": "bshd", "causal": True, "dropout": dropout}
+        out = parallel.attention(x, x, x, group=dist.group.WORLD, **options)
         events.append(" ")
         out.sum().backward()
     return "".join(events).split()
 
 
+def test_a_step_is_one_call_where_no_position_matters(ranks):
+    for forward, backward in ranks.run(events_of, "ring", 0.0):
+        assert (forward.count("A"), backward.count("A")) == (ranks.count, ranks.count + 1)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("method", METHODS)
-def test_attention_runs_while_transfers_are_under_way(ranks, method):
-    for events in itertools.chain(*ranks.run(events_of, method)):
+def test_attention_runs_while_transfers_are_under_way(ranks, method, dropout):
+    for events in itertools.chain(*ranks.run(events_of, method, dropout)):
         starts, waits = ([at for at, event in enumerate(events) if event == kind] for kind in "sw")
         under_way = [events[:at].count("s") - events[:at].count("w") for at, e in enumerate(events) if e == "A"]
         assert len(starts) == len(waits) > 0

@@ -16,7 +16,7 @@ from clearhead._masks.lists import rows_of
 from clearhead._masks.mask import Mask, check_sizes, lists_of
 from clearhead._policy import Policy
 from clearhead.parallel._dtensor import on_local_shards
-from clearhead.parallel._operators import FORWARDS
+from clearhead.parallel._operators import METHODS
 from clearhead.parallel._problem import check_dimensions, token_axis
 from clearhead.parallel._transfer import check_group
 
@@ -156,7 +156,8 @@ def attention(
         key_heads, repeated = (x.shape[layout.index("h")] for x in (k, arguments["k"]))
         arguments.update(rows_of(lists_of(mask).for_repeated_keys(key_heads, repeated // max(key_heads, 1))))
     arguments["group"], arguments["with_lse"] = group.group_name, bool(return_lse)
-    out, lse, max_logit, *_ = FORWARDS[method](arguments)
+    passes = METHODS[method]  # only a compiler needs to see the operator above its autograd
+    out, lse, max_logit, *_ = passes.forward(arguments) if arguments["compiled"] else passes.run(arguments)
     if return_lse:
         return (out, lse, max_logit) if return_max_logit else (out, lse)
     return (out, max_logit) if return_max_logit else out

@@ -5,6 +5,7 @@ returns out, lse, max_logit and then what its backward needs.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -30,10 +31,9 @@ def _define(name: str, of_backward: bool, results: int, run: Callable[..., Any],
         problem = operator.by_name(values)
         if not problem["with_lse"]:
             problem["grad_lse"] = None  # a compiler passes zeros
-        with (
-            Link(resolve_process_group(problem["group"])) as link,
-            torch.autocast(problem["q"].device.type, enabled=False),
-        ):
+        device = problem["q"].device.type
+        uncast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+        with Link(resolve_process_group(problem["group"])) as link, uncast:
             return run(problem, link)
 
     def traced(*values: Any) -> Any:
@@ -45,10 +45,11 @@ def _define(name: str, of_backward: bool, results: int, run: Callable[..., Any],
     return operator
 
 
-def _define_method(name: str, method: ModuleType, results: int) -> Operator:
+def _define_method(name: str, method: ModuleType, results: int) -> Passes:
     forward = _define(f"{name}_forward", False, results, method.forward, method.traced_forward)
     backward = _define(f"{name}_backward", True, len(_GRADIENTS), method.backward, method.traced_backward)
-    Passes(forward, backward, _GRADIENTS, method.kept, has_every_derivative=False).register(f"{name}_forward")
+    passes = Passes(forward, backward, _GRADIENTS, method.kept, has_every_derivative=False)
+    passes.register(f"{name}_forward")
 
     def count_scores(problem: table.Arguments, is_backward: bool) -> Any:
         """This rank's share."""
@@ -56,11 +57,11 @@ def _define_method(name: str, method: ModuleType, results: int) -> Operator:
         return method.scores_in_backward(problem, ranks) if is_backward else costs.scores(problem, ranks) // ranks
 
     costs.declare(forward, backward, count_scores)
-    return forward
+    return passes
 
 
-FORWARDS = {"ring": _define_method("ring", _ring, 4), "all_to_all": _define_method("all_to_all", _all_to_all, 9)}
+METHODS = {"ring": _define_method("ring", _ring, 4), "all_to_all": _define_method("all_to_all", _all_to_all, 9)}
 
 # The seed's draw must stay out: if a recompute skipped it, every later draw in the layer would change.
-OPERATORS_TO_SAVE = tuple(operator.overload for operator in (table.FORWARD, *FORWARDS.values()))
+OPERATORS_TO_SAVE = (table.FORWARD.overload, *(passes.forward.overload for passes in METHODS.values()))
 """The operators that a selective checkpointing policy must save for attention's forward to run only once."""

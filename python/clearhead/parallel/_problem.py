@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clearhead._call import operators as _operators
-from clearhead._call.table import BACKWARD, EXPLAIN, FORWARD
+from clearhead._call.observers import observed
+from clearhead._call.table import BACKWARD, FORWARD, Operator
 from clearhead.parallel._zigzag import Zigzag, readable
 
 Problem = dict[str, Any]
 
+_CHECK_WHOLE = Operator("_check_whole", "int ranks")
+_PIECE_FORWARD = Operator("_piece_forward")
+_PIECE_BACKWARD = Operator("_piece_backward", of_backward=True)
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
 
 
@@ -19,15 +22,33 @@ def forward(problem: Problem) -> Any:
     return FORWARD(problem)
 
 
-def merge(first: list[Tensor], second: list[Tensor], layout: str) -> Any:
-    """Joins the out, lse and statistics of two forwards in training, of the same queries over different keys."""
-    return _operators.call(torch.ops.clearhead._merge.default, *first, *second, layout)
-
-
 def backward(problem: Problem) -> Any:
     """Returns the gradients of q, k, v and the sinks."""
     dq, dk, dv, _, dsinks = BACKWARD(problem)
     return dq, dk, dv, dsinks
+
+
+def side_by_side(k: Tensor, v: Tensor) -> Tensor:
+    """A message of the ring: each row has a key and then its value, or their gradients."""
+    return torch.cat((k, v), -1).contiguous()
+
+
+def _apart(piece: Problem) -> Problem:
+    k, v = piece["k"].tensor_split([piece["q"].shape[-1]], -1)
+    return piece | {"k": k, "v": v}
+
+
+def forward_piece(piece: Problem) -> Any:
+    """`forward`, where k and v are both one message. Captures and checks see only the general operators."""
+    return forward(_apart(piece)) if observed() else _PIECE_FORWARD(piece)
+
+
+def backward_piece(piece: Problem) -> Any:
+    """Returns the gradients of q, the message and the sinks."""
+    if not observed():
+        return _PIECE_BACKWARD(piece)
+    dq, dk, dv, dsinks = backward(_apart(piece))
+    return dq, side_by_side(dk, dv), dsinks
 
 
 def token_axis(layout: str) -> int:
@@ -52,16 +73,11 @@ def check_dimensions(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
 
 def check_whole(problem: Problem, ranks: int) -> None:
     """Has the core judge the whole problem, so that every rank refuses it alike before anything is sent."""
-    axis = token_axis(problem["layout"])
-    whole = problem | {"backend": "reference", "policy": ""}  # which takes every valid problem
-    for name in "qkv":
-        shape = list(problem[name].shape)
-        shape[axis] *= ranks
-        whole[name] = problem[name].new_empty(()).expand(shape)
+    whole = problem | {"ranks": ranks}
     for name in _LENGTHS:
         if (values := readable(problem[name])) is not None:
             whole[name] = values
-    EXPLAIN(whole)
+    _CHECK_WHOLE(whole)
 
 
 def zigzags(problem: Problem, query_rows: int, key_rows: int, ranks: int) -> tuple[Zigzag, Zigzag]:

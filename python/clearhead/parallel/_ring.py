@@ -13,209 +13,157 @@ from torch import Tensor
 from clearhead._call.costs import scores
 from clearhead._call.shapes import empty_in_order_of, empty_statistics
 from clearhead.parallel import _problem
+from clearhead.parallel._partials import Gradients, Outputs, merged
+from clearhead.parallel._pieces import Pieces
 from clearhead.parallel._problem import Problem
-from clearhead.parallel._schedule import Piece, Reach, Step, pieces_between, steps_of
+from clearhead.parallel._schedule import Piece, Step, own_pieces, steps_of
 from clearhead.parallel._transfer import Link, Transfer
-from clearhead.parallel._zigzag import Zigzag, chunks_of
+from clearhead.parallel._zigzag import BACK, BOTH, FRONT
 
-_OWN_DIAGONAL = ((0, 0), (1, 1))  # always run, and first: they carry the sinks
-
-
-class _Chunks:
-    """One side's tables, with a row for each of the 2P chunks and a column for each sequence."""
-
-    def __init__(self, zigzag: Zigzag, lengths: Tensor | None, batch: int) -> None:
-        count, device = 2 * zigzag.ranks, zigzag.device
-        sizes = zigzag.half_starts.diff() if zigzag.packed else torch.full((batch,), zigzag.rows // 2, device=device)
-        self.positions = torch.arange(count, device=device)[:, None] * sizes
-        self.starts = _problem.spoiled(zigzag.half_starts, zigzag.valid) if zigzag.packed else None
-        self.whole_lengths = count * sizes
-        self.lengths = sizes.expand(count, -1)
-        if lengths is not None:
-            lengths = lengths.to(device, torch.int64, non_blocking=device.type != "cpu")
-            used = (lengths - self.positions).clamp_(min=0).minimum(sizes)
-            self.lengths = _problem.spoiled(used, (lengths >= 0) & (lengths <= self.whole_lengths))
-            self.whole_lengths = lengths
+Spans = tuple[int, ...]
+Messages = dict[int, Tensor]  # for each span, its keys and values side by side, or their gradients
 
 
-def _reach(problem: Problem, queries: int, keys: int, ranks: int) -> Reach:
-    left, right = problem["window_left"], 0 if problem["causal"] else problem["window_right"]
-    top_left = problem["align"] == "top_left"
-    if problem["layout"] == "thd":
-        # The chunks' sizes are on the device. Only their order is known, and only if both sides are cut alike.
-        if problem["cu_seqlens_kv"] is None and (top_left or problem["lengths_kv"] is None):
-            return Reach(left=0 if left == 0 else -1, right=0 if right == 0 else -1)
-    elif top_left or problem["lengths_kv"] is None:
-        return Reach(left, right, problem["chunk"], queries, keys, 0 if top_left else 2 * ranks * (keys - queries))
-    return Reach()
+def _stacked(messages: Messages, like: Tensor) -> Tensor:
+    """What travels in one transfer."""
+    if len(messages) == 1:
+        return next(iter(messages.values())).contiguous()
+    return torch.stack(list(messages.values())).contiguous() if messages else like.new_empty(0)
 
 
-def _placements(problem: Problem, queries: _Chunks, keys: _Chunks, own_chunks: tuple[int, int]) -> Tensor:
-    """[this rank's half, key chunk, sequence, 3]"""
-    diagonal = keys.whole_lengths - queries.whole_lengths
-    if problem["align"] == "top_left":
-        diagonal.zero_()
-    own = torch.stack([queries.positions[chunk] for chunk in own_chunks])[:, None]
-    return torch.stack(torch.broadcast_tensors(own, keys.positions, diagonal), -1).int()
+def _unstacked(arrived: Tensor, spans: Spans) -> Messages:
+    return {spans[0]: arrived} if len(spans) == 1 else {span: arrived[span] for span in spans}
 
 
 class _Ring:
-    """What both passes share: the pieces, and the keys' and values' journey.
-
-    A message has a row for each half that travels, which holds its keys and then its values, or their gradients.
-    """
+    """What both passes share: the pieces, and the keys' and values' journey."""
 
     def __init__(self, problem: Problem, link: Link) -> None:
-        self.link = link
-        q, k, v, layout = (problem[name] for name in ("q", "k", "v", "layout"))
-        self.axis = _problem.token_axis(layout)
-        self.queries, self.keys = _problem.zigzags(problem, q.shape[self.axis], k.shape[self.axis], link.ranks)
-
-        k_halves, v_halves = self.keys.split(k, self.axis), self.keys.split(v, self.axis)
-        self._shapes = k_halves[0].shape, v_halves[0].shape
-        self.own = k.new_empty(2, sum(shape.numel() for shape in self._shapes))
-        for (k_row, v_row), k_half, v_half in zip(self.unpack(self.own), k_halves, v_halves, strict=True):
-            k_row.copy_(k_half)
-            v_row.copy_(v_half)
-
-        reach = _reach(problem, self.queries.rows // 2, self.keys.rows // 2, link.ranks)
-        self._steps = steps_of(reach, link.rank, link.ranks)
+        self._link = link
+        self.pieces = pieces = Pieces(problem, link.rank, link.ranks)
+        self._own = {BOTH: _problem.side_by_side(problem["k"], problem["v"])}
+        whole = tuple(self._own[BOTH].shape)
+        half = (*whole[: pieces.axis], whole[pieces.axis] // 2, *whole[pieces.axis + 1 :])
+        self._shapes = {(): (0,), (FRONT,): half, (BACK,): half, (BOTH,): whole, (FRONT, BACK): (2, *half)}
+        self._to_send: dict[Spans, Tensor] = {}
+        self._steps = steps_of(pieces.reach, link.rank, link.ranks, pieces.joined)
         self._coming = self._send(0)
-        self.own_across = [(i, j) for i, j in pieces_between(reach, link.rank, link.rank, link.ranks) if i != j]
+        self.own_first, self.own_last = own_pieces(pieces.reach, link.rank, link.ranks, pieces.joined)
 
-        lengths_q, lengths_kv = problem["lengths_q"], problem["lengths_kv"]
-        if lengths_kv is None:  # lengths_q alone is valid only where it serves both sides
-            lengths_kv = lengths_q
-        batch = 0 if layout == "thd" else q.shape[layout.index("b")]
-        queries = keys = _Chunks(self.queries, lengths_q, batch)
-        if self.keys is not self.queries or lengths_kv is not lengths_q:
-            keys = _Chunks(self.keys, lengths_kv, batch)
-        own_chunks = chunks_of(link.rank, link.ranks)
-        self._placements = _placements(problem, queries, keys, own_chunks)
-        self._key_lengths = None if lengths_kv is None else keys.lengths
-        starts = {"cu_seqlens_q": queries.starts, "cu_seqlens_kv": keys.starts}
-        self.halves = [
-            problem | starts | {"q": half, "lengths_q": None if lengths_q is None else queries.lengths[chunk]}
-            for half, chunk in zip(self.queries.split(q, self.axis), own_chunks, strict=True)
-        ]
-
-    def unpack(self, message: Tensor) -> list[tuple[Tensor, Tensor]]:
-        parts = message.tensor_split([self._shapes[0].numel()], 1)
-        k, v = (part.view(len(message), *shape).unbind() for part, shape in zip(parts, self._shapes, strict=True))
-        return list(zip(k, v, strict=True))
-
-    def piece(self, piece: Piece, distance: int, keys_and_values: tuple[Tensor, Tensor]) -> Problem:
-        half, key_half = piece
-        key_chunk = chunks_of((self.link.rank - distance) % self.link.ranks, self.link.ranks)[key_half]
-        return self.halves[half] | {
-            "k": keys_and_values[0],
-            "v": keys_and_values[1],
-            "lengths_kv": None if self._key_lengths is None else self._key_lengths[key_chunk],
-            "placements": self._placements[half, key_chunk],
-            "sinks": self.halves[half]["sinks"] if distance == 0 and half == key_half else None,
-        }
+    def own(self, spans: Iterable[int]) -> Messages:
+        for span in spans:
+            if span not in self._own:
+                self._own[span] = self.pieces.keys.cut(self._own[BOTH], self.pieces.axis, span)
+        return self._own
 
     def _send(self, index: int) -> Transfer | None:
         if index == len(self._steps):
             return None
-        step = self._steps[index]
-        return self.link.shift(self.own[step.sent.start : step.sent.stop], step.distance, len(step.received))
+        distance, _, received, sent = self._steps[index]
+        if sent not in self._to_send:
+            own = self.own(sent)
+            self._to_send[sent] = _stacked({span: own[span] for span in sent}, own[BOTH])
+        return self._link.shift(self._to_send[sent], distance, self._shapes[received])
 
-    def visitors(self) -> Iterator[tuple[Step, Tensor]]:
-        """Each step with its message, while the next is on its way."""
+    def send_home(self, step: Step, gradients: Messages) -> Transfer:
+        return self._link.shift(_stacked(gradients, self._own[BOTH]), -step.distance, self._shapes[step.sent])
+
+    def visitors(self) -> Iterator[tuple[Step, Messages]]:
+        """Each step with its keys, while the next one's are on their way."""
         for index, step in enumerate(self._steps):
             assert self._coming is not None
-            message = self._coming.wait()
+            arrived = self._coming.wait()
             self._coming = self._send(index + 1)
-            yield step, message
+            yield step, _unstacked(arrived, step.received)
 
 
 def forward(problem: Problem, link: Link) -> tuple[Tensor, ...]:
-    """Returns out, lse, max_logit and each half's statistics."""
+    """Returns out, lse, max_logit and the statistics."""
     _problem.check_whole(problem, link.ranks)
     ring = _Ring(problem | {"training": True}, link)  # only then does a forward save what rounding took
-    halves: dict[int, list[Tensor]] = {}
+    outputs = Outputs(problem["q"], ring.pieces.queries, problem["layout"])
     max_logits = []
 
-    def attend(pieces: Iterable[Piece], distance: int, message: Tensor, first_half: int = 0) -> None:
-        rows = ring.unpack(message)
-        for half, key_half in pieces:
-            *results, max_logit = _problem.forward(ring.piece((half, key_half), distance, rows[key_half - first_half]))
-            halves[half] = _problem.merge(halves[half], results, problem["layout"]) if half in halves else results
+    def attend(pieces: Iterable[Piece], distance: int, keys: Messages, with_sinks: bool = False) -> None:
+        for piece in pieces:
+            part = ring.pieces.problem(piece, distance, keys[piece[1]], with_sinks)
+            out, lse, statistics, max_logit = _problem.forward_piece(part)
+            outputs.add(piece[0], out, lse, statistics)
             max_logits.append(max_logit)
 
-    attend((*_OWN_DIAGONAL, *ring.own_across), 0, ring.own)
-    for step, message in ring.visitors():
-        attend(step.pieces, step.distance, message, step.received.start)
+    if ring.pieces.joined:
+        attend([(BOTH, BOTH)], 0, ring.own([BOTH]), with_sinks=True)
+    else:
+        attend(ring.own_first, 0, ring.own([FRONT, BACK]), with_sinks=True)
+        attend(ring.own_last, 0, ring.own([FRONT, BACK]))
+    for step, keys in ring.visitors():
+        attend(step.pieces, step.distance, keys)
 
-    q, v = problem["q"], problem["v"]
-    outs, lses, statistics = zip(halves[0], halves[1], strict=True)
-    out = ring.queries.join(outs, ring.axis, empty_in_order_of(q, (*q.shape[:-1], v.shape[-1])))
-    lse = ring.queries.join(lses, -1, lses[0].new_empty(*lses[0].shape[:-1], ring.queries.rows))
-    max_logit = link.largest(torch.stack(max_logits).amax(0)) if problem["with_max_logit"] else max_logits[0]
-    return out, lse, max_logit, torch.stack(statistics)
+    out, lse, statistics = outputs.result()
+    if problem["with_max_logit"]:
+        max_logit = link.largest(torch.stack(max_logits).amax(0))
+    else:
+        max_logit = lse.new_empty(0, dtype=torch.float32)
+    return out, lse, max_logit, statistics.view(2, statistics.numel() // 2)  # as exported programs have it
 
 
-def _split_saved(problem: Problem, ring: _Ring) -> None:
-    for name, axis in (("out", ring.axis), ("grad_out", ring.axis), ("lse", -1), ("grad_lse", -1)):
-        if problem[name] is not None:
-            for half, part in zip(ring.halves, ring.queries.split(problem[name], axis), strict=True):
-                half[name] = part.contiguous() if axis < 0 else part
-    for half, statistics in zip(ring.halves, problem["statistics"], strict=True):
-        half["statistics"] = statistics
+def _saved_for(span: int, q: Tensor, problem: Problem, pieces: Pieces) -> Problem:
+    """That span of the forward's results and of their gradients."""
+    out, lse, statistics = problem["out"], problem["lse"], problem["statistics"].flatten()
+    if span != BOTH:
+        out, lse, statistics = merged([(BOTH, (out, lse, statistics))], pieces.queries, problem["layout"], q, span)
+    grad_out, grad_lse = pieces.queries.cut(problem["grad_out"], pieces.axis, span), problem["grad_lse"]
+    if grad_lse is not None:
+        grad_lse = pieces.queries.cut(grad_lse, -1, span).contiguous()
+    return {"out": out, "lse": lse, "statistics": statistics, "grad_out": grad_out, "grad_lse": grad_lse}
 
 
 def backward(problem: Problem, link: Link) -> tuple[Tensor, ...]:
     """Returns the gradients of q, k and v, and this rank's share of the sinks'."""
-    q, k, v, sinks = (problem[name] for name in ("q", "k", "v", "sinks"))
-    real = _problem.real_dtype(q)
+    q, k, v, sinks, layout = (problem[name] for name in ("q", "k", "v", "sinks", "layout"))
     if problem["with_sinks"]:  # so that their gradient is rounded once
-        problem = problem | {"sinks": sinks.to(torch.promote_types(sinks.dtype, real))}
+        problem = problem | {"sinks": sinks.to(torch.promote_types(sinks.dtype, _problem.real_dtype(q)))}
     ring = _Ring(problem, link)
-    _split_saved(problem, ring)
-    grad_q: dict[int, Tensor] = {}
-    grad_own = torch.empty_like(ring.own, dtype=real)
+    grad_q, grad_keys = Gradients([q], ring.pieces.queries, layout), Gradients([k, v], ring.pieces.keys, layout)
     grad_sinks = []
+    spans_with_saved = set()
+    returning: list[tuple[Transfer, Spans]] = []
 
-    def differentiate(
-        pieces: Iterable[Piece], distance: int, message: Tensor, sums: Tensor, unwritten: set[int], first_half: int = 0
-    ) -> None:
-        rows, grad_rows = ring.unpack(message), ring.unpack(sums)
-        for half, key_half in pieces:
-            part = ring.piece((half, key_half), distance, rows[key_half - first_half])
-            dq, dk, dv, dsinks = _problem.backward(part)
-            grad_q[half] = grad_q[half].add_(dq) if half in grad_q else dq.to(real)
-            for total, gradient in zip(grad_rows[key_half - first_half], (dk, dv), strict=True):
-                (total.copy_ if key_half in unwritten else total.add_)(gradient)
-            unwritten.discard(key_half)
-            if problem["with_sinks"] and part["sinks"] is not None:
+    def differentiate(pieces: Iterable[Piece], distance: int, keys: Messages, with_sinks: bool = False) -> Messages:
+        gradients: Messages = {}
+        for span, key_span in pieces:
+            part = ring.pieces.problem((span, key_span), distance, keys[key_span], with_sinks)
+            if span not in spans_with_saved:
+                spans_with_saved.add(span)
+                part |= _saved_for(span, part["q"], problem, ring.pieces)
+            dq, message, dsinks = _problem.backward_piece(part)
+            grad_q.add(span, dq)
+            gradients[key_span] = gradients[key_span].add_(message) if key_span in gradients else message
+            if with_sinks and problem["with_sinks"]:
                 grad_sinks.append(dsinks)
+        return gradients
 
-    returning: list[tuple[range, Transfer]] = []
+    def take_in(gradients: Messages) -> None:
+        for span, message in gradients.items():
+            grad_keys.add(span, message)
 
-    def take_in() -> None:
-        halves, transfer = returning.pop(0)
-        grad_own[halves.start : halves.stop].add_(transfer.wait())
+    def returned() -> Messages:
+        transfer, spans = returning.pop(0)
+        return _unstacked(transfer.wait(), spans)
 
     # This rank's own pieces come first and last, where they hide the first keys' and the last gradients' journeys.
-    differentiate(_OWN_DIAGONAL, 0, ring.own, grad_own, {0, 1})
-    for step, message in ring.visitors():
-        gradients = torch.empty_like(message)
-        differentiate(step.pieces, step.distance, message, gradients, set(step.received), step.received.start)
-        returning.append((step.sent, link.shift(gradients, -step.distance, len(step.sent))))
+    own = ring.own([FRONT, BACK])
+    take_in(differentiate(ring.own_first, 0, own, with_sinks=True))
+    for step, keys in ring.visitors():
+        returning.append((ring.send_home(step, differentiate(step.pieces, step.distance, keys)), step.sent))
         if len(returning) > 1:
-            take_in()
-    differentiate(ring.own_across, 0, ring.own, grad_own, set())
+            take_in(returned())
+    take_in(differentiate(ring.own_last, 0, own))
     if returning:
-        take_in()
+        take_in(returned())
 
-    grad_k, grad_v = zip(*ring.unpack(grad_own), strict=True)
-    return (
-        ring.queries.join([grad_q[0], grad_q[1]], ring.axis, empty_in_order_of(q, q.shape)),
-        ring.keys.join(grad_k, ring.axis, empty_in_order_of(k, k.shape)),
-        ring.keys.join(grad_v, ring.axis, empty_in_order_of(v, v.shape)),
-        (grad_sinks[0] + grad_sinks[1]).to(sinks.dtype) if grad_sinks else q.new_empty(0),
-    )
+    total_of_sinks = sum(grad_sinks[1:], grad_sinks[0]).to(sinks.dtype) if grad_sinks else q.new_empty(0)
+    return *grad_q.result(), *grad_keys.result(), total_of_sinks
 
 
 def traced_forward(problem: Problem, ranks: int) -> tuple[Tensor, ...]:

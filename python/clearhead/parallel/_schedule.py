@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from clearhead.parallel._zigzag import chunks_of
+from clearhead.parallel._zigzag import BACK, BOTH, FRONT, chunks_of
 
-Piece = tuple[int, int]  # a half of this rank's queries, and a half of some rank's keys: 0 front, 1 back
+Piece = tuple[int, int]  # a span of this rank's queries, and a span of some rank's keys
 
 
 class Reach(NamedTuple):
@@ -34,26 +34,41 @@ class Reach(NamedTuple):
 class Step(NamedTuple):
     distance: int  # keys travel this many ranks round the ring
     pieces: tuple[Piece, ...]
-    received: range  # the halves that this rank needs of rank - distance
-    sent: range  # the halves that rank + distance needs of this one
+    received: tuple[int, ...]  # the spans that this rank needs of rank - distance
+    sent: tuple[int, ...]  # the spans that rank + distance needs of this one
 
 
-def pieces_between(reach: Reach, rank: int, source: int, ranks: int) -> tuple[Piece, ...]:
+def _span_of(halves: set[int]) -> int:
+    return BOTH if len(halves) == 2 else min(halves)
+
+
+def _pieces_between(reach: Reach, rank: int, source: int, ranks: int, joined: bool = False) -> tuple[Piece, ...]:
     queries, keys = chunks_of(rank % ranks, ranks), chunks_of(source % ranks, ranks)
-    return tuple((i, j) for j in (0, 1) for i in (0, 1) if reach.may_see(queries[i], keys[j]))
+    pieces = tuple((i, j) for j in (FRONT, BACK) for i in (FRONT, BACK) if reach.may_see(queries[i], keys[j]))
+    if joined and pieces:
+        return ((_span_of({i for i, _ in pieces}), _span_of({j for _, j in pieces})),)
+    return pieces
 
 
-def _key_halves(pieces: tuple[Piece, ...]) -> range:
-    return range(pieces[0][1], pieces[-1][1] + 1) if pieces else range(0)
+def _key_spans(pieces: tuple[Piece, ...]) -> tuple[int, ...]:
+    return tuple(sorted({key_span for _, key_span in pieces}))
 
 
 @lru_cache(maxsize=256)
-def steps_of(reach: Reach, rank: int, ranks: int) -> tuple[Step, ...]:
-    """The steps with other ranks' keys, without those in which no rank needs anything."""
+def steps_of(reach: Reach, rank: int, ranks: int, joined: bool = False) -> tuple[Step, ...]:
+    """The steps with other ranks' keys, without those in which no rank needs anything. If `joined`, one piece each."""
     steps = []
     for distance in range(1, ranks):
-        if any(pieces_between(reach, other, other - distance, ranks) for other in range(ranks)):
-            pieces = pieces_between(reach, rank, rank - distance, ranks)
-            wanted = pieces_between(reach, rank + distance, rank, ranks)
-            steps.append(Step(distance, pieces, _key_halves(pieces), _key_halves(wanted)))
+        if any(_pieces_between(reach, other, other - distance, ranks) for other in range(ranks)):
+            pieces = _pieces_between(reach, rank, rank - distance, ranks, joined)
+            wanted = _pieces_between(reach, rank + distance, rank, ranks, joined)
+            steps.append(Step(distance, pieces, _key_spans(pieces), _key_spans(wanted)))
     return tuple(steps)
+
+
+def own_pieces(reach: Reach, rank: int, ranks: int, joined: bool) -> tuple[tuple[Piece, ...], tuple[Piece, ...]]:
+    """Those with this rank's own keys, in two lots. The first has each query once, and so carries the sinks."""
+    if joined:
+        return ((BOTH, FRONT),), ((BACK if reach.right == 0 else BOTH, BACK),)
+    across = tuple((i, j) for i, j in _pieces_between(reach, rank, rank, ranks) if i != j)
+    return ((FRONT, FRONT), (BACK, BACK)), across

@@ -64,12 +64,12 @@ class Link:
         """Sends sent[r] to rank r, and receives rank r's part in the same place."""
         return self._start(sent, sent.new_empty(sent.shape), None, None)
 
-    def shift(self, sent: Tensor, distance: int, arriving: int) -> Transfer:
-        """Sends all rows to the rank `distance` further round, and receives `arriving` rows from as far back."""
+    def shift(self, sent: Tensor, distance: int, arriving: tuple[int, ...]) -> Transfer:
+        """Sends a tensor to the rank `distance` further round, and receives one of that shape from as far back."""
         received_counts, sent_counts = [0] * self.ranks, [0] * self.ranks
-        received_counts[(self.rank - distance) % self.ranks] = arriving
-        sent_counts[(self.rank + distance) % self.ranks] = len(sent)
-        return self._start(sent, sent.new_empty(arriving, *sent.shape[1:]), received_counts, sent_counts)
+        received_counts[(self.rank - distance) % self.ranks] = arriving[0]
+        sent_counts[(self.rank + distance) % self.ranks] = sent.shape[0]
+        return self._start(sent, sent.new_empty(arriving), received_counts, sent_counts)
 
     def largest(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, dist.ReduceOp.MAX, self.group)

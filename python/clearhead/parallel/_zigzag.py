@@ -1,16 +1,18 @@
 """The zigzag token order: each sequence is cut into 2P equal chunks, and rank r of P holds chunks r and 2P - 1 - r.
 
 Under a causal mask an early chunk is cheap and a late one dear, so every rank has the same work. A rank's two chunks
-are its front half and its back half. Packed rows past the last sequence are cut like one more sequence.
+are its front half and its back half, and a span is one of those or both. Packed rows past the last sequence are cut
+like one more sequence.
 """
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from clearhead._call.operators import switch
+
+FRONT, BACK, BOTH = range(3)  # the spans, as src/backends/reference/parts.hpp numbers them
 
 
 def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
@@ -47,10 +49,9 @@ class Zigzag:
 
     def __init__(self, rows: int, ranks: int, starts: Tensor | None, device: torch.device, name: str) -> None:
         self.rows, self.ranks, self.device = rows, ranks, device
-        self.packed = starts is not None
+        self.half_starts: Tensor | None = None  # of packed sequences
         self.valid: Tensor | None = None  # whether the starts are right, where the host could not look
         if starts is None:
-            self.half_starts = torch.zeros(1, dtype=torch.int64, device=device)
             return
         if (visible := readable(starts)) is not None:
             _check_starts(name, visible, rows * ranks, ranks)
@@ -61,8 +62,10 @@ class Zigzag:
             starts = starts * self.valid  # keeps every index below in range
         self.half_starts = starts // (2 * ranks)
 
-    def _locate(self, half_rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _locate(self, half_rows: Tensor) -> tuple[Tensor | int, Tensor | int]:
         """Where the sequence of each of these rows of a half starts and ends in the half."""
+        if self.half_starts is None:
+            return 0, self.rows // 2
         bounds = torch.nn.functional.pad(self.half_starts, (0, 1), value=self.rows // 2)
         following = torch.searchsorted(self.half_starts, half_rows, right=True)
         return bounds[following - 1], bounds[following]
@@ -73,20 +76,21 @@ class Zigzag:
         start, end = self._locate(half_rows)
         return half_rows + start, half_rows + end
 
-    def split(self, x: Tensor, axis: int) -> list[Tensor]:
-        """The front and back halves of a rank's tensor."""
-        if self.packed:
-            return [x.index_select(axis, rows) for rows in self._rows_of_halves]
-        return list(x.tensor_split(2, axis))
+    @cached_property
+    def places(self) -> Tensor | None:
+        """Where each row comes among the front half's rows and then the back half's. None if that is their order."""
+        if self.half_starts is None:
+            return None
+        rows = torch.arange(self.rows, device=self.device)
+        return torch.empty_like(rows).index_copy_(0, torch.cat(self._rows_of_halves), rows)
 
-    def join(self, halves: Sequence[Tensor], axis: int, into: Tensor) -> Tensor:
-        if self.packed:
-            for rows, half in zip(self._rows_of_halves, halves, strict=True):
-                into.index_copy_(axis, rows, half.to(into.dtype))
-        else:
-            for part, half in zip(into.tensor_split(2, axis), halves, strict=True):
-                part.copy_(half)
-        return into
+    def cut(self, x: Tensor, axis: int, span: int) -> Tensor:
+        """That span of a rank's tensor."""
+        if span == BOTH:
+            return x
+        if self.half_starts is None:
+            return x.narrow(axis, span * (self.rows // 2), self.rows // 2)
+        return x.index_select(axis, self._rows_of_halves[span])
 
     def whole_rows(self, holders: range) -> Tensor:
         """The row of the whole tensor that each row of these ranks is, rank after rank."""

@@ -1,90 +1,129 @@
-// Joins the attention of the same queries over two sets of keys, as context parallelism needs. For host and device.
+// Joins the attention of the same queries over several sets of keys, as the ring needs. For host and device.
 #pragma once
 
 #include "backends/launch.hpp"
+#include "backends/reference/parts.hpp"
 #include "core/remainder.hpp"
 #include "core/score.hpp"
 
 namespace clearhead::detail::reference {
 
-/// Of `params`, only the dtype, the batch, the queries' sizes and the values' head size count.
+/// Every row of `merged` is written, and one that no part covers has seen nothing. Columns are contiguous.
 struct Merge {
-  Params params;
-  ForwardTensors first;
-  ForwardTensors second;
-  ForwardTensors merged;
+  struct Part {
+    ForwardTensors tensors;
+    Span span = Span::both;
+  };
+
+  DType dtype = DType::bfloat16;
+  Halves halves;
+  Part merged;
+  Part parts[kMostParts];
+  int part_count = 0;
 };
 
 /// Thanks to the remainders, a long chain of merges rounds 16-bit outputs as if once.
-template <class Real>
+template <DType kType>
 struct MergeRows : Merge {
-  int shares;  // of a row: jobs that take its columns in turn
+  using Real = RealOf<kType>;
+  using Element = StoredAs<kType>;
+  using Job = Halves::Job;
+  using RemainderGroup = Stretch<std::uint8_t, kRemainderGroup>;
+  static constexpr bool kHasRemainders = size_of(kType) == 2;
+  static constexpr int kStretch = 8;
 
-  int64_t count() const { return params.row_count() * shares; }
+  int64_t count() const { return halves.jobs(kRemainderGroup); }
 
-  CLEARHEAD_HOST_DEVICE void operator()(int64_t job) const {
-    const int64_t index = job / shares;
-    const RowStatistics<Real> a = statistics_of(first, index);
-    const RowStatistics<Real> b = statistics_of(second, index);
-    const Real max = greater(a.max, b.max);
+  CLEARHEAD_HOST_DEVICE void operator()(int64_t index) const {
+    const Job job = halves.job(index, kRemainderGroup);
+    const int merged_row = halves.row_in(merged.span, job.row);
+    if (merged_row < 0) return;
+
+    Real max = -kInfinity<Real>;
+    for_each_part(job, [&](const Part&, int, RowStatistics<Real> row) { max = greater(max, row.max); });
     const Real base = max == -kInfinity<Real> ? 0 : max;
-    const Real log_a = (a.max - base) + a.log_sum;
-    const Real log_b = (b.max - base) + b.log_sum;
-    const Real larger = log_a == -kInfinity<Real> && log_b == -kInfinity<Real> ? 0 : greater(log_a, log_b);
-    const Real weight_a = std::exp(log_a - larger);
-    const Real weight_b = std::exp(log_b - larger);
-    const Real sum = weight_a + weight_b == 0 ? 1 : weight_a + weight_b;
+    const auto log_of = [&](RowStatistics<Real> row) { return (row.max - base) + row.log_sum; };
+    Real largest = -kInfinity<Real>;
+    for_each_part(job, [&](const Part&, int, RowStatistics<Real> row) { largest = greater(largest, log_of(row)); });
+    if (largest == -kInfinity<Real>) largest = 0;
+    Real sum = 0;
+    for_each_part(job, [&](const Part&, int, RowStatistics<Real> row) { sum += std::exp(log_of(row) - largest); });
+    if (sum == 0) sum = 1;
 
-    const int share = static_cast<int>(job % shares);
-    if (share == 0) {
-      const Real log_sum = larger + std::log(sum);
-      static_cast<RowStatistics<Real>*>(merged.statistics)[index] = {max, log_sum};
-      static_cast<Real*>(merged.lse)[index] = max + log_sum;
+    if (job.column == 0) {
+      const Real log_sum = largest + std::log(sum);
+      const int64_t at = row_index(merged, job, merged_row);
+      static_cast<RowStatistics<Real>*>(merged.tensors.statistics)[at] = {max, log_sum};
+      static_cast<Real*>(merged.tensors.lse)[at] = max + log_sum;
     }
-    add_outputs(index, share, weight_a / sum, weight_b / sum);
+    Real totals[kRemainderGroup]{};
+    for_each_part(job, [&](const Part& part, int row, RowStatistics<Real> statistics) {
+      add(part, job, row, std::exp(log_of(statistics) - largest) / sum, totals);
+    });
+    write(job, merged_row, totals);
   }
 
-  /// A row that saw only its sink has the statistics of an empty row. This gives it the sink as its maximum.
-  CLEARHEAD_HOST_DEVICE static RowStatistics<Real> statistics_of(const ForwardTensors& part, int64_t index) {
-    RowStatistics<Real> row = static_cast<const RowStatistics<Real>*>(part.statistics)[index];
-    if (row.max == -kInfinity<Real>) row.max = static_cast<const Real*>(part.lse)[index];
-    return row;
+  CLEARHEAD_HOST_DEVICE int64_t row_index(const Part& part, Job job, int row) const {
+    return (int64_t{job.sequence} * halves.heads + job.head) * halves.rows_of(part.span) + row;
   }
 
-  CLEARHEAD_HOST_DEVICE void add_outputs(int64_t index, int share, Real weight_a, Real weight_b) const {
-    const auto row = static_cast<int>(index % params.queries.rows);
-    const auto head = static_cast<int>(index / params.queries.rows % params.queries.heads);
-    const auto sequence = static_cast<int>(index / params.queries.rows / params.queries.heads);
-    const int dropped = dropped_bits(params.dtype);
-    const auto at = [&](const ForwardTensors& part, int column) {
-      return part.out.offset(sequence, head, row) + column * part.out.column_stride;
-    };
-    const auto read = [&](const ForwardTensors& part, int column) -> Real {
-      const Real rounded = load_float<Real>(part.out.data, params.dtype, at(part, column));
-      if (part.remainders.data == nullptr) return rounded;
-      return unrounded(static_cast<float>(rounded), part.remainders.row(index)[Remainders::place(column)], dropped);
-    };
-    for (int column = share; column < greater(params.value_dim, merged.remainders.pitch); column += shares) {
-      std::uint8_t remainder = 0;
-      if (column < params.value_dim) {
-        const Real exact = weight_a * read(first, column) + weight_b * read(second, column);
-        store_float(merged.out.data, params.dtype, at(merged, column), exact);
-        const auto narrowed = static_cast<float>(exact);
-        remainder = remainder_of(narrowed, rounded_to(params.dtype, narrowed), dropped);
+  template <class Visit>
+  CLEARHEAD_HOST_DEVICE void for_each_part(Job job, Visit visit) const {
+    for (int index = 0; index < part_count; ++index) {
+      const Part& part = parts[index];
+      const int row = halves.row_in(part.span, job.row);
+      if (row < 0) continue;
+      const int64_t at = row_index(part, job, row);
+      RowStatistics<Real> statistics = static_cast<const RowStatistics<Real>*>(part.tensors.statistics)[at];
+      // A row that saw only its sink has the statistics of an empty row. This gives it the sink as its maximum.
+      if (statistics.max == -kInfinity<Real>) statistics.max = static_cast<const Real*>(part.tensors.lse)[at];
+      visit(part, row, statistics);
+    }
+  }
+
+  CLEARHEAD_HOST_DEVICE void add(const Part& part, Job job, int row, Real weight,
+                                 Real (&totals)[kRemainderGroup]) const {
+    const Element* from = part.tensors.out.at<Element>(job.sequence, job.head, row) + job.column;
+    Stretch<Element, kStretch> rounded[kRemainderGroup / kStretch];
+    for (int first = 0; first < kRemainderGroup; first += kStretch) {
+      rounded[first / kStretch].load(from + first, halves.columns - job.column - first);
+    }
+    RemainderGroup remainders;
+    if constexpr (kHasRemainders) {
+      remainders.load(part.tensors.remainders.row(row_index(part, job, row)) + job.column, kRemainderGroup);
+    }
+    CLEARHEAD_UNROLL_ON_DEVICE
+    for (int column = 0; column < kRemainderGroup; ++column) {
+      Real value = load_float<Real>(rounded[column / kStretch].values, kType, column % kStretch);
+      if constexpr (kHasRemainders) {
+        value = unrounded(value, remainders.values[Remainders::place(column)], dropped_bits(kType));
       }
-      if (merged.remainders.data != nullptr) merged.remainders.row(index)[Remainders::place(column)] = remainder;
+      totals[column] += weight * value;
+    }
+  }
+
+  CLEARHEAD_HOST_DEVICE void write(Job job, int row, const Real (&totals)[kRemainderGroup]) const {
+    const int columns = halves.columns - job.column;
+    Stretch<Element, kStretch> rounded[kRemainderGroup / kStretch];
+    RemainderGroup remainders;
+    CLEARHEAD_UNROLL_ON_DEVICE
+    for (int column = 0; column < kRemainderGroup; ++column) {
+      const Real exact = column < columns ? totals[column] : 0;
+      store_float(rounded[column / kStretch].values, kType, column % kStretch, exact);
+      if constexpr (kHasRemainders) {
+        remainders.values[Remainders::place(column)] =
+            remainder_of(exact, rounded_to(kType, exact), dropped_bits(kType));
+      }
+    }
+    Element* to = merged.tensors.out.at<Element>(job.sequence, job.head, row) + job.column;
+    for (int first = 0; first < kRemainderGroup; first += kStretch) {
+      rounded[first / kStretch].store(to + first, columns - first);
+    }
+    if constexpr (kHasRemainders) {
+      remainders.store(merged.tensors.remainders.row(row_index(merged, job, row)) + job.column, kRemainderGroup);
     }
   }
 };
-
-template <class Run>
-void merge_pass(const Merge& merge, int shares, Run run) {
-  if (merge.params.dtype == DType::float64) {
-    run(MergeRows<double>{merge, shares});
-  } else {
-    run(MergeRows<float>{merge, shares});
-  }
-}
 
 void merge(const Merge& merge, const Launch& launch);
 

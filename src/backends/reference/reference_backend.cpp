@@ -4,6 +4,7 @@
 #include "backends/backend.hpp"
 #include "backends/reference/cache_update.hpp"
 #include "backends/reference/merge.hpp"
+#include "backends/reference/part_sum.hpp"
 #include "backends/reference/tangents.hpp"
 #include "backends/tangent_kernels.hpp"
 
@@ -101,9 +102,17 @@ class ReferenceTangents final : public TangentKernels {
 
 void reference::merge(const Merge& merge, const Launch& launch) {
   if (!launch.machine.gpu) {
-    merge_pass(merge, 1, RunOnThreads{&launch});
+    run_in_dtype<MergeRows>(merge, RunOnThreads{&launch});
   } else if constexpr (kRunsOnGpu) {
     merge_on_gpu(merge, launch);
+  }
+}
+
+void reference::sum_parts(const PartSum& sum, const Launch& launch) {
+  if (!launch.machine.gpu) {
+    run_in_dtype<SumRows>(sum, RunOnThreads{&launch});
+  } else if constexpr (kRunsOnGpu) {
+    sum_parts_on_gpu(sum, launch);
   }
 }
 
