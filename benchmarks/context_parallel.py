@@ -8,17 +8,20 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from report import parallel_tables
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import clearhead
 from clearhead import parallel
+from clearhead.cli import bench, outputs, reports
 from clearhead.parallel._all_to_all import stages_of
 
 RANKS, RANK = 8, 3
@@ -47,7 +50,8 @@ def milliseconds(attention: Callable[..., Tensor], tokens: int, heads: int, kv_h
     return statistics.median(times[1:])
 
 
-def measure(spare_multiprocessors: int) -> dict[tuple[str, int], float]:
+def measure(spare_multiprocessors: int) -> dict[str, dict[str, float]]:
+    """For each number of tokens, the milliseconds of the ideal and of each method."""
     noise = torch.randn(max(TOKENS) * HEADS * HEAD_SIZE, device="cuda", dtype=torch.bfloat16)
 
     def copy(received: Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -55,27 +59,25 @@ def measure(spare_multiprocessors: int) -> dict[tuple[str, int], float]:
         return argparse.Namespace(wait=lambda: None)
 
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=RANKS)
+    options: dict[str, Any] = {"group": dist.group.WORLD, "spare_multiprocessors": spare_multiprocessors}
     times = {}
     with mock.patch.object(dist, "all_to_all_single", copy):
         for tokens in TOKENS:
-            times["ideal", tokens] = milliseconds(
-                clearhead.attention, RANKS * tokens, HEADS // RANKS, KV_HEADS // RANKS
-            )
+            taken = {"ideal": milliseconds(clearhead.attention, RANKS * tokens, HEADS // RANKS, KV_HEADS // RANKS)}
             for method in METHODS:
-                options: dict[str, Any] = {"group": dist.group.WORLD, "spare_multiprocessors": spare_multiprocessors}
-                times[method, tokens] = milliseconds(
-                    functools.partial(parallel.attention, method=method, **options), tokens, HEADS, KV_HEADS
-                )
+                attention = functools.partial(parallel.attention, method=method, **options)
+                taken[method] = milliseconds(attention, tokens, HEADS, KV_HEADS)
+            times[str(tokens)] = {name: round(value, 4) for name, value in taken.items()}
     dist.destroy_process_group()
     return times
 
 
-def modelled(method: str, gpus: int, tokens: int, compute: float, network: argparse.Namespace) -> float:
+def modelled(method: str, gpus: int, tokens: int, compute: float, network: Mapping[str, float]) -> float:
     """Milliseconds for both passes, from those that they take without a network."""
 
     def transfer(heads: float, messages: int) -> float:
-        speed = network.inside_node if gpus <= NODE else network.between_nodes
-        return float(tokens * heads * HEAD_BYTES / speed / 1e6 + messages * network.latency / 1e3)
+        speed = network["inside_node" if gpus <= NODE else "between_nodes"]
+        return float(tokens * heads * HEAD_BYTES / speed / 1e6 + messages * network["latency"] / 1e3)
 
     forward, backward = compute * FORWARD_SHARE, compute * (1 - FORWARD_SHARE)
     if method == "ring":
@@ -90,36 +92,44 @@ def modelled(method: str, gpus: int, tokens: int, compute: float, network: argpa
     return sum(ends + max(time, everything - ends) for time in (forward, backward))
 
 
+def shares(
+    method: str, tokens: int, times: Mapping[str, float], network: Mapping[str, float]
+) -> Iterator[tuple[str, float]]:
+    """Of perfect scaling, for each number of GPUs that the method can use."""
+    for gpus in GPUS:
+        ideal, measured = times["ideal"] * gpus / RANKS, times[method]
+        # The ring's extra work comes with each step, and the all-to-all's once.
+        compute = measured * gpus / RANKS if method == "ring" else measured + ideal * (1 - RANKS / gpus)
+        if method == "ring" or HEADS % gpus == 0:
+            yield str(gpus), round(ideal / modelled(method, gpus, tokens, compute, network), 4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inside-node", type=float, default=300, help="GB/s each way for a GPU, among 8")
     parser.add_argument("--between-nodes", type=float, default=40, help="GB/s each way for a GPU")
     parser.add_argument("--latency", type=float, default=30, help="microseconds for each transfer")
     parser.add_argument("--spare-multiprocessors", type=int, default=0)
-    network = parser.parse_args()
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write a JSON report here")
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
-    times = measure(network.spare_multiprocessors)
+    try:
+        outputs.check(arguments)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    network = {name: getattr(arguments, name) for name in ("inside_node", "between_nodes", "latency")}
+    times = measure(arguments.spare_multiprocessors)
 
-    print(f"Measured on {torch.cuda.get_device_name()}, forward + backward:\n")
-    print("| Tokens on each rank | An eighth of one device's work, ms | `ring`, ms | `all_to_all`, ms |")
-    print("|--:|--:|--:|--:|")
-    for tokens in TOKENS:
-        print(f"| {tokens:,} |", *(f"{times[name, tokens]:.2f} |" for name in ("ideal", *METHODS)))
-
-    print("\nModelled share of perfect scaling:\n")
-    print("| Method | Tokens on each GPU |", *(f"{gpus} |" for gpus in GPUS))
-    print("|---|" + "--:|" * (1 + len(GPUS)))
-    for method in METHODS:
-        for tokens in TOKENS:
-            cells = []
-            for gpus in GPUS:
-                ideal, measured = times["ideal", tokens] * gpus / RANKS, times[method, tokens]
-                # The ring's extra work comes with each step, and the all-to-all's once.
-                compute = measured * gpus / RANKS if method == "ring" else measured + ideal * (1 - RANKS / gpus)
-                possible = method == "ring" or HEADS % gpus == 0
-                cells.append(f"{ideal / modelled(method, gpus, tokens, compute, network):.0%} |" if possible else "|")
-            print(f"| `{method}` | {tokens:,} |", *cells)
+    report = reports.head("context_parallel") | bench.environment("cuda")
+    report |= {"spare_multiprocessors": arguments.spare_multiprocessors, "network": network, "ms": times}
+    report["modelled_share"] = {
+        method: {tokens: dict(shares(method, int(tokens), taken, network)) for tokens, taken in times.items()}
+        for method in METHODS
+    }
+    print(f"On {report['gpu']}, forward + backward:", *parallel_tables(report), sep="\n\n")
+    if arguments.output:
+        reports.write_report(arguments.output, report)
 
 
 if __name__ == "__main__":

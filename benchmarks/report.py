@@ -1,4 +1,4 @@
-"""Turns an H100's benchmark reports into the tables and chart of the README and docs/performance.md."""
+"""Turns an H100's benchmark reports into the tables and chart of the README and the docs."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ WIDE_PEERS = {
 INVARIANT = "clearhead-deterministic"
 CACHE_NAMES = {OURS: "Clearhead", INVARIANT: "Deterministic", "fa3": "FA3†"}
 RESULTS = ROOT / "benchmarks" / "results"
+PERFORMANCE = ROOT / "docs" / "performance.md"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
@@ -185,12 +186,83 @@ def cache_tables(report: reports.Report) -> Iterator[str]:
     yield table(["Training (forward + backward, ms)", "Clearhead", "Deterministic", "Ratio"], rows)
 
 
-# The other reports in RESULTS that docs/performance.md has a part for.
+def over_larger_heads(report: reports.Report) -> dict[int, tuple[float, int]]:
+    """For each head size but the last, our time over that of the fastest larger size, and which size that is."""
+    times = {
+        shape["dim"]: totals(result)[OURS]
+        for name, result in report["cases"].items()
+        if (shape := report["shapes"][name])["group"] == "size" and OURS in totals(result)
+    }
+    return {
+        dim: max((time / other, larger) for larger, other in times.items() if larger > dim)
+        for dim, time in times.items()
+        if dim < max(times)
+    }
+
+
+def verdict_on_heads(report: reports.Report) -> str:
+    slower = [
+        f"{dim} takes {share:.2f} times as long as {larger}"
+        for dim, (share, larger) in over_larger_heads(report).items()
+        if share > 1 + SPREAD
+    ]
+    margin = f"more than {SPREAD:.0%} slower than a larger one"
+    return f"Some head sizes are {margin}: {', '.join(slower)}." if slower else f"No head size is {margin}."
+
+
+def sweep_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of sweep.py."""
+    results, over_larger = report["cases"], over_larger_heads(report)
+    cases = [Workload(**report["shapes"][name]) for name in results]
+
+    def cells(case: Workload) -> list[str]:
+        time, value = totals(results[case.name])[OURS], ratio(results[case.name])
+        return [f"{time:.3f}", f"{case.flops() / time / 1e9:.0f}", "-" if value is None else f"{value:.2f}"]
+
+    columns = ["Forward + backward, ms", "TFLOP/s", "Ratio"]
+    rows = [
+        [str(case.dim), *cells(case), f"{over_larger[case.dim][0]:.2f}" if case.dim in over_larger else "-"]
+        for case in cases
+        if case.group == "size"
+    ]
+    yield table(["Head size", *columns, "Over the fastest larger head"], rows, labels=0)
+    yield textwrap.fill(verdict_on_heads(report), 120)
+    rows = [[str(case.heads // (case.kv_heads or 1)), *cells(case)] for case in cases if case.group == "group"]
+    yield table(["Heads in a group", *columns], rows, labels=0)
+    others = [case.name for case in cases if case.group not in ("size", "group")]
+    if ratios := {name: value for name in others if (value := ratio(results[name])) is not None}:
+        lowest = [f"`{name}` {ratios[name]:.2f}" for name in sorted(ratios, key=ratios.__getitem__)[:3]]
+        yield textwrap.fill(
+            f"The other {len(others)} points have a mean ratio of {mean_ratio([results[name] for name in others])}, "
+            f"and Clearhead loses {sum(value < 1 for value in ratios.values())}. The lowest are {', '.join(lowest)}.",
+            120,
+            break_on_hyphens=False,
+        )
+
+
+def parallel_tables(report: reports.Report) -> Iterator[str]:
+    """Of a report of context_parallel.py."""
+    shares = report["modelled_share"]
+    header = ["Measured: tokens on each rank", "An eighth of one device's work, ms", *(f"`{x}`, ms" for x in shares)]
+    rows = [[f"{int(tokens):,}", *(f"{ms[x]:.2f}" for x in ("ideal", *shares))] for tokens, ms in report["ms"].items()]
+    yield table(header, rows, labels=0)
+    gpus = next(iter(shares["ring"].values()))
+    rows = [
+        [f"`{method}`", f"{int(tokens):,}", *(f"{share[count]:.0%}" if count in share else "-" for count in gpus)]
+        for method, of_method in shares.items()
+        for tokens, share in of_method.items()
+    ]
+    yield table(["Modelled: share of perfect scaling", "Tokens on each GPU", *(f"{x} GPUs" for x in gpus)], rows)
+
+
+# The other reports in RESULTS, each with the page that has a part for it.
 SECTIONS = {
-    "h100-caches.json": cache_tables,
-    "h100-derivatives.json": derivative_tables,
-    "h100-masks.json": mask_tables,
-    "h100-wide.json": wide_tables,
+    "h100-caches.json": (PERFORMANCE, cache_tables),
+    "h100-derivatives.json": (PERFORMANCE, derivative_tables),
+    "h100-masks.json": (PERFORMANCE, mask_tables),
+    "h100-ring.json": (ROOT / "docs" / "parallel.md", parallel_tables),
+    "h100-sweep.json": (PERFORMANCE, sweep_tables),
+    "h100-wide.json": (PERFORMANCE, wide_tables),
 }
 
 
@@ -222,19 +294,21 @@ def pages(cases: Sequence[Workload], results: Mapping[str, Measurement]) -> dict
     """Each page, with its generated part brought up to date."""
     if lacking := [case.name for case in gpu_workloads() if OURS not in totals(results.get(case.name, {}))]:
         raise ValueError(f"the report has no time of Clearhead's for {', '.join(lacking)}; publish a whole run")
-    readme, performance = ROOT / "README.md", ROOT / "docs" / "performance.md"
-    page = rewritten(performance.read_text(), markdown(cases, results))
+    readme = ROOT / "README.md"
+    texts = {readme: rewritten(readme.read_text(), headline(cases, results))}
+    texts[PERFORMANCE] = rewritten(PERFORMANCE.read_text(), markdown(cases, results))
     for path in RESULTS.iterdir():
         if path.name in SECTIONS:
-            page = rewritten(page, SECTIONS[path.name](reports.read_json(path)), path.name)
-    return {readme: rewritten(readme.read_text(), headline(cases, results)), performance: page}
+            page, tables = SECTIONS[path.name]
+            texts[page] = rewritten(texts.get(page) or page.read_text(), tables(reports.read_json(path)), path.name)
+    return texts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", nargs="?", type=Path, default=RESULTS / "h100.json")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the chart, as .svg or .png")
-    parser.add_argument("--publish", action="store_true", help="rewrite both pages and docs/h100.svg")
+    parser.add_argument("--publish", action="store_true", help="rewrite the pages and docs/h100.svg")
     arguments = parser.parse_args()
     if arguments.publish and not arguments.chart:
         arguments.chart = ROOT / "docs" / "h100.svg"

@@ -169,10 +169,9 @@ def test_the_published_figures_are_those_of_the_report():
     script = runpy.run_path(str(REPORT_SCRIPT))
     _, cases, results = script["read"](REPORT_SCRIPT.with_name("results") / "h100.json")
     pages = script["pages"](cases, results)
-    assert {path.name: path.read_text() == text for path, text in pages.items()} == {
-        "README.md": True,
-        "performance.md": True,
-    }, "run benchmarks/report.py --publish"
+    assert {"README.md", "performance.md"} <= {path.name for path in pages}
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert not stale, "run benchmarks/report.py --publish"
 
 
 OWN_CASE = ["--lengths=40,2x9", "--heads=2", "--dim=16", "--causal", "--dtype=Float", "--backend=CPU", "--rounds=3"]
