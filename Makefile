@@ -3,13 +3,14 @@
 #   make demo [TEXT=file]   train a small GPT, beside PyTorch's attention
 #   make test               C++ and Python tests; those that need a GPU are skipped without one
 #   make bench              time Clearhead beside the installed peers
+#   make results            on an H100, refresh every report in benchmarks/results/ and the tables that show them
 #   make wheel              one wheel for every Python and PyTorch, in dist/
 #   make lint               clang-format, clang-tidy, ruff and mypy
 #   make sanitize           C++ tests under the address, undefined-behaviour and thread sanitizers
 #   make ledger [OLD=build] list the GPU kernels' hashes, registers and spills, or compare them with another build's
 #   make                    only build
 #
-# ARGS goes to the demo, pytest or the benchmark. docs/building.md has the other variables.
+# ARGS goes to the demo, pytest or the benchmarks. docs/building.md has the other variables.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -45,7 +46,7 @@ require = @"$(BASE_PYTHON)" tools/prepare_venv.py "$(VENV)" $(1)
 CMAKE := env cmake
 compile = $(if $(PREBUILT),,$(CMAKE) --build "$(BUILD)" --parallel $(JOBS) $(1))
 
-.PHONY: build configure demo bench test test-cpp test-package test-python wheel test-wheel lint sanitize clean
+.PHONY: build configure demo bench results test test-cpp test-package test-python wheel test-wheel lint sanitize clean
 .PHONY: test-architectures sweep-transformers ledger check-spills record-spills
 .NOTPARALLEL:
 
@@ -67,6 +68,10 @@ demo: build
 bench: build
 	$(call require,cli)
 	"$(VENV_PYTHON)" -m clearhead.cli bench $(ARGS)
+
+results: build
+	$(call require,cli)
+	PYTHONUNBUFFERED=1 "$(VENV_PYTHON)" benchmarks/refresh.py $(ARGS)
 
 test: test-cpp $(if $(PREBUILT),,test-package) test-python
 

@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -75,8 +75,10 @@ def flex(blocks: BlockMask, peer: str) -> Contender:
 def compile_one(name: str, peer: str) -> None:
     case = CASES[name](DEVICE)
     x = case.shape.make_inputs(DEVICE)
+    blocks = block_mask(case, DEVICE)
+    torch.cuda.empty_cache()  # many of these processes share the GPU
     with contextlib.suppress(Exception):  # the process that times it meets the same failure, and reports it
-        flex(block_mask(case, DEVICE), peer)(case.shape, x).backward(x.grad)
+        flex(blocks, peer)(case.shape, x).backward(x.grad)
 
 
 def compile_side_by_side(names: Sequence[str], peers: Sequence[str]) -> None:
@@ -197,7 +199,7 @@ def time_all(fields: Mapping[str, Field], packed_docs: Field, timer: Timer, outp
     return report
 
 
-def main() -> int:
+def main(before_timing: Callable[[], None] = lambda: None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="NAME", help=f"some of {', '.join(CASES)} (default: all)")
     parser.add_argument(
@@ -214,6 +216,8 @@ def main() -> int:
 
     compile_side_by_side(names, peers)
     fields = {name: enter(CASES[name](DEVICE), peers) for name in names}
+    torch.cuda.empty_cache()
+    before_timing()
     report = time_all(fields, enter_packed_docs(), Timer(DEVICE), arguments.output)
     for peer in peers:
         print(f"{peer}'s time over ours, as a geometric mean: {mean_ratio(list(report['cases'].values()), peer)}")
