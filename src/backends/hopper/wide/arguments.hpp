@@ -37,8 +37,12 @@ struct ForwardArguments : CommonArguments {
 ///
 /// The first panels are added atomically, as many as the L2 cache holds. The others go through memory as 16-bit
 /// *shares*, which each key then collects in the order of the items.
+///
+/// With `in_phase`, an item starts at the step where the other blocks are in theirs, and wraps around. Lists are
+/// sorted, so all blocks then work on the same stretch of keys, and only that has to be in the cache.
 struct Scatter {
   bool merged;
+  bool in_phase;
   int panels;
   int atomic_panels;
   float* sums;           // [KeyTile, panels * 64]

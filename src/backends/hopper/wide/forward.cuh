@@ -68,7 +68,7 @@ struct Forward {
     }
   }
 
-  __device__ __forceinline__ void score() const {
+  __device__ __forceinline__ void score(int /*warp*/) const {
     uint32_t entry = 0;
     uint32_t sent = 0;
     uint32_t loaded = 0;
@@ -151,7 +151,7 @@ struct Forward {
         next_key = {arguments, item, lane_slot(step + 1)};
 #pragma unroll 1
         for (uint32_t turn = 0; turn < entries_in_step(); ++turn) {
-          loader.stream(item, step, key, turn == 1);
+          loader.stream(item, step, key.get(item), turn == 1);
           if (step == 0 && turn == 0) loader.load_rows(item);
         }
       }

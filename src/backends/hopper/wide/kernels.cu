@@ -8,7 +8,7 @@ namespace clearhead::detail::hopper::wide {
 
 constexpr int kThreads = 4 * kGroupThreads;
 
-/// A persistent block has one warpgroup that loads, one that scores, and two that sum.
+/// A persistent block has one warpgroup that moves data, one that scores, and two that sum.
 template <class Pass>
 __global__ void __launch_bounds__(kThreads, 1) rows_kernel(const __grid_constant__ typename Pass::Arguments arguments) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(kThreads, 1) rows_kernel(const __grid_constant
     shared.item_ring.init(kWarpArrivals, kThreads / kWarpSize);
     shared.rows_ring.init(kGroupWarps, kGroupWarps);
     shared.weights_ring.init(kGroupWarps * kWarpArrivals, Pass::kWeightReaders);
+    shared.ninth_summed.init(kGroupWarps * kWarpArrivals);
   }
   publish_shared_stores();
   __syncthreads();
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1) rows_kernel(const __grid_constant
     pass.load(warp);
   } else if (warp < 2 * kGroupWarps) {
     shrink_registers<Pass::kScoringRegisters>();
-    pass.score();
+    pass.score(warp - kGroupWarps);
   } else {
     grow_registers<Pass::kSummingRegisters>();
     pass.sum(warp / kGroupWarps - 2);

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kScanThreads)
   });
   const int64_t size = work.counts_steps ? work.item_count() : work.piece_size;  // cut_pieces moves the former
   for (int piece = thread_index(); piece <= work.piece_count; piece += kScanThreads) {
-    work.pieces[piece] = {static_cast<int>(lesser<int64_t>(piece * size, work.item_count())), 0, 0, 0};
+    work.pieces[piece] = {static_cast<int>(lesser<int64_t>(piece * size, work.item_count())), 0, 0, 0, 0};
   }
 }
 

@@ -1,4 +1,4 @@
-// How items are claimed, and how the first warpgroup loads their rows and streams their keys and values.
+// How items are claimed, and how a warpgroup loads their rows and streams their keys and values.
 #pragma once
 
 #include "backends/hopper/wide/shared_memory.cuh"
@@ -26,7 +26,7 @@ __device__ __forceinline__ TilePlace place_of_rows(const CommonArguments& argume
 
 /// A warp makes the piece's next item the block's n-th, and has the L2 cache fetch what that needs first. This comes
 /// shortly before the end of the item before, so that no block sits on an item while others have none.
-template <class Memory, class Arguments>
+template <bool kScatters = false, class Memory, class Arguments>
 __device__ __forceinline__ void claim_item(Memory& shared, const Arguments& arguments, uint32_t n) {
   Piece* piece = arguments.work.pieces + arguments.piece;
   int number = 0;
@@ -37,6 +37,13 @@ __device__ __forceinline__ void claim_item(Memory& shared, const Arguments& argu
   if (lane_index() < sizeof(Item) / sizeof(int)) {
     const int* words = reinterpret_cast<const int*>(arguments.work.items + number);
     reinterpret_cast<int*>(&item)[lane_index()] = number != Item::kNone ? words[lane_index()] : Item::kNone;
+  }
+  if constexpr (kScatters) {
+    __syncwarp();
+    if (arguments.scatter.in_phase && lane_index() == 0 && n > 0 && item.slots > 0) {
+      const unsigned taken = (__ldcg(&piece->steps_taken) + gridDim.x / 2) / gridDim.x;
+      item.first_step = static_cast<int>((taken + 1) % item.steps());  // the item before has a step to go
+    }
   }
   filled.warp_arrives();
   if (n == 0 || agreed(item.slots <= 0)) return;
@@ -80,11 +87,11 @@ class Loader {
     __syncwarp();
   }
 
-  /// `key` is for the step's lane_slot.
-  __device__ __forceinline__ void stream(const Item& item, int step, const SlotKey& key, bool values) {
+  /// With kCopiesRows, `key` is that of the step's lane_slot.
+  __device__ __forceinline__ void stream(const Item& item, int step, int key, bool values) {
     if constexpr (kCopiesRows) {
       const Params& params = arguments_.params;
-      copy_rows(values ? params.v : params.k, values ? params.value_dim : params.key_dim, item, key.get(item));
+      copy_rows(values ? params.v : params.k, values ? params.value_dim : params.key_dim, item, key);
     } else {
       const TilePlace place(values ? arguments_.v : arguments_.k, item.index, item.sequence.keys, item.key_head,
                             item.first + step * kTile);

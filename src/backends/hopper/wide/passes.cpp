@@ -63,12 +63,15 @@ bool values_in_keys(const Params& params) {
          k.row_stride == v.row_stride && params.value_dim <= params.key_dim && whole_panels;
 }
 
-/// How many panels of sums fit in the L2 cache, for the keys that neighbouring queries may choose.
-int panels_in_cache(const Params& params) {
+/// How many panels of sums fit in the L2 cache, for the keys that neighbouring queries may choose. All do if the blocks
+/// choose each key several times between them, since in phase they then need few keys at once.
+int panels_in_cache(const Params& params, const Machine& machine) {
   constexpr int64_t kCacheBytes = 48 << 20;
+  constexpr int kLeastUses = 4;
   const int length =
       params.keys.rows / (params.packed && !has_slot_for_every_token(params) ? greater(params.batch, 1) : 1);
   const int64_t keys = std::clamp<int64_t>(reach_of(params.band), 1, greater(length, 1));
+  if (machine.multiprocessors * chosen_keys(params) >= kLeastUses * keys) return kUnbounded;
   return static_cast<int>(kCacheBytes / (keys * kPanelColumns * sizeof(float)));
 }
 
@@ -83,7 +86,8 @@ void lay_out_scatter(BackwardArguments& arguments, const Params& params, const M
   // float16 lacks the range to take dK's and dV's factors before it is rounded.
   scatter.merged = may_merge && params.dtype == DType::bfloat16 && params.value_dim <= params.key_dim;
   scatter.panels = panels_of(params.key_dim) + (scatter.merged ? 0 : panels_of(params.value_dim));
-  scatter.atomic_panels = params.deterministic ? 0 : lesser(scatter.panels, panels_in_cache(params));
+  scatter.atomic_panels = params.deterministic ? 0 : lesser(scatter.panels, panels_in_cache(params, machine));
+  scatter.in_phase = !params.deterministic;
   scatter.sums = workspace.take<float>(sum_count(params, scatter));
   const int64_t item_shares = int64_t{work.most_slots} * scatter.share_columns();
   if (item_shares == 0 || work.piece_size == 0) return;

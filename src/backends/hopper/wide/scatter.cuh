@@ -7,33 +7,35 @@ namespace clearhead::detail::hopper::wide {
 
 /// The fragments' rows are keys here.
 template <class T>
-class StepScatter {
+struct StepScatter {
   using Memory = Shared<true>;
 
- public:
-  /// `key` is that of the step's lane_slot.
-  __device__ __forceinline__ StepScatter(const BackwardArguments& arguments, const Item& item, int step, int key)
-      : arguments_(arguments), item_(item), step_(step), key_(key) {}
+  Memory& shared;
+  const BackwardArguments& arguments;
+  const Item& item;
+  bool ends_item;
 
-  /// Sends the panels before `end` that are still to go.
-  __device__ __forceinline__ void send_until(Memory& shared, int end) {
-    const Scatter& scatter = arguments_.scatter;
-    const int atomic_end = lesser(end, scatter.atomic_panels);
-    if (panel_ < atomic_end) add_panels(shared, atomic_end);
-    if (panel_ < lesser(end, scatter.panels)) store_panels(shared, lesser(end, scatter.panels));
+  /// Releases the weights, and at the item's end its rows.
+  __device__ __forceinline__ void send(int taken_steps) const {
+    if (arguments.scatter.atomic_panels > 0) add_panels();
+    if (arguments.scatter.atomic_panels < arguments.scatter.panels) store_panels(item.step_after(taken_steps));
   }
 
  private:
   /// Returns the factor that the products still lack.
-  __device__ __forceinline__ float multiply_panel(Square& products, Memory& shared) const {
-    const bool of_keys = panel_ < arguments_.key_panels;
+  __device__ __forceinline__ float multiply_panel(Square& products, int panel) const {
+    const bool of_keys = panel < arguments.key_panels;
     multiply<T>(products, shared.columns(of_keys ? Memory::kWeights : Memory::kProbabilities),
-                shared.columns(panel_ + (of_keys ? Memory::kQueries : Memory::kGradOut - arguments_.key_panels)));
-    if (arguments_.scatter.merged && panel_ < arguments_.value_panels) {
-      multiply<T>(products, shared.columns(Memory::kProbabilities), shared.columns(Memory::kGradOut + panel_), true);
+                shared.columns(panel + (of_keys ? Memory::kQueries : Memory::kGradOut - arguments.key_panels)));
+    if (arguments.scatter.merged && panel < arguments.value_panels) {
+      multiply<T>(products, shared.columns(Memory::kProbabilities), shared.columns(Memory::kGradOut + panel), true);
     }
     await_products<0>(products);
-    return kFoldsGains<T> ? 1 : of_keys ? arguments_.score_gain : arguments_.weight_gain;
+    if (panel + 1 == arguments.scatter.panels) {
+      shared.weights_ring.release(0);
+      if (ends_item) shared.rows_ring.release(0);
+    }
+    return kFoldsGains<T> ? 1 : of_keys ? arguments.score_gain : arguments.weight_gain;
   }
 
   __device__ __forceinline__ static void add_four(float* sums, float2 left, float2 right) {
@@ -43,55 +45,68 @@ class StepScatter {
 
   /// The L2 cache adds whole lines faster than halves. So two neighbouring rows' lanes trade, and then both add to the
   /// upper one's line, and both to the lower one's.
-  __device__ __forceinline__ void add_panels(Memory& shared, int end) {
-    const Scatter& scatter = arguments_.scatter;
-    const bool lower = (lane_index() & kRowLanes) != 0;
-    const int row_floats = scatter.panels * kPanelColumns;
-    int keys[2][2];
+  __device__ __forceinline__ void add_panels() const {
+    const Scatter& scatter = arguments.scatter;
+    const int top = warp_first_row() + lane_index() / 8 * 2;
+    float* rows[4];
+    bool missing = false;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      keys[i / 2][i % 2] = __shfl_sync(kWholeWarp, key_, i / 2 * 8 + lane_index() / 8 * 2 + i % 2);
-    float* first = scatter.sums + int64_t{item_.place} * row_floats + panel_ * kPanelColumns + lane_index() % 8 * 4;
+    for (int i = 0; i < 4; ++i) {
+      const int key = shared.keys[top + i / 2 * 8 + i % 2];
+      missing |= key < 0;
+      rows[i] = scatter.sums + int64_t{item.place + key} * (scatter.panels * kPanelColumns) + lane_index() % 8 * 4;
+      asm volatile("" : "+l"(rows[i]));  // or ptxas would work it out for each panel
+    }
+    if (agreed(missing)) {
+      add_to_rows(rows, [&](int i) { return shared.keys[top + i / 2 * 8 + i % 2] >= 0; });
+    } else {
+      add_to_rows(rows, [](int) { return true; });
+    }
+  }
+
+  template <class Present>
+  __device__ __forceinline__ void add_to_rows(float* (&rows)[4], Present is_present) const {
+    const bool present[4] = {is_present(0), is_present(1), is_present(2), is_present(3)};
+    // The shuffle keeps ptxas from reading the lane's number for each panel.
+    const bool lower = (__shfl_sync(kWholeWarp, lane_index(), lane_index()) & kRowLanes) != 0;
 #pragma unroll 1
-    for (; panel_ < end; ++panel_, first += kPanelColumns) {
+    for (int panel = 0; panel < arguments.scatter.atomic_panels; ++panel) {
       Square products;
-      const float factor = multiply_panel(products, shared);
+      const float factor = multiply_panel(products, panel);
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
+      for (int i = 0; i < Square::kSize / 2; ++i) {
+        const int left = i / 8 * 16 + i % 8;
+        const float other = __shfl_xor_sync(kWholeWarp, lower ? products[left] : products[left + 8], kRowLanes);
+        products[left] = lower ? other : products[left];
+        products[left + 8] = lower ? products[left + 8] : other;
+      }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const int left = i / 4 * 16 + i % 4 / 2 * 4 + i % 2 + 2 * h;
-          const float other = __shfl_xor_sync(kWholeWarp, lower ? products[left] : products[left + 8], kRowLanes);
-          products[left] = lower ? other : products[left];
-          products[left + 8] = lower ? products[left + 8] : other;
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int group = 0; group < 2; ++group) {
+          if (!present[i]) continue;
+          add_four(rows[i] + group * kGroupColumns, pair_of(products, group, i / 2, i % 2 * 2, factor),
+                   pair_of(products, group, i / 2, i % 2 * 2 + 1, factor));
         }
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          if (keys[h][row] < 0) continue;
-#pragma unroll
-          for (int group = 0; group < 2; ++group) {
-            add_four(first + int64_t{keys[h][row]} * row_floats + group * kGroupColumns,
-                     pair_of(products, group, h, 2 * row, factor), pair_of(products, group, h, 2 * row + 1, factor));
-          }
-        }
+        rows[i] += kPanelColumns;
       }
     }
   }
 
-  __device__ __forceinline__ void store_panels(Memory& shared, int end) {
-    const Scatter& scatter = arguments_.scatter;
-    const int rank = item_.number - arguments_.piece * arguments_.work.piece_size;
-    if (panel_ == scatter.atomic_panels && key_ >= 0 && lane_index() < kWarpRows) {
-      scatter.slots[int64_t{key_} * scatter.slots_pitch + rank] = static_cast<std::uint16_t>(lane_slot(step_) + 1);
+  __device__ __forceinline__ void store_panels(int step) const {
+    const Scatter& scatter = arguments.scatter;
+    const int key = shared.keys[lane_slot(0)];
+    const int rank = item.number - arguments.piece * arguments.work.piece_size;
+    if (key >= 0 && lane_index() < kWarpRows) {
+      scatter.slots[int64_t{key} * scatter.slots_pitch + rank] = static_cast<std::uint16_t>(lane_slot(step) + 1);
     }
-    const uint32_t present = __ballot_sync(kWholeWarp, key_ >= 0) >> lane_index() / kRowLanes;
-    const int64_t row = int64_t{rank} * arguments_.work.most_slots + step_ * kTile + first_row();
-    T* shares = static_cast<T*>(scatter.shares) + row * scatter.share_columns() +
-                (panel_ - scatter.atomic_panels) * kPanelColumns + lane_index() % kRowLanes * 8;
+    const uint32_t present = __ballot_sync(kWholeWarp, key >= 0) >> lane_index() / kRowLanes;
+    const int64_t row = int64_t{rank} * arguments.work.most_slots + step * kTile + first_row();
+    T* shares = static_cast<T*>(scatter.shares) + row * scatter.share_columns() + lane_index() % kRowLanes * 8;
 #pragma unroll 1
-    for (; panel_ < end; ++panel_, shares += kPanelColumns) {
+    for (int panel = scatter.atomic_panels; panel < scatter.panels; ++panel, shares += kPanelColumns) {
       Square products;
-      const float factor = multiply_panel(products, shared);
+      const float factor = multiply_panel(products, panel);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -102,12 +117,6 @@ class StepScatter {
       }
     }
   }
-
-  const BackwardArguments& arguments_;
-  const Item& item_;
-  const int step_;
-  const int key_;
-  int panel_ = 0;
 };
 
 }  // namespace clearhead::detail::hopper::wide

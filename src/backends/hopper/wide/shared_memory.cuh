@@ -42,6 +42,10 @@ struct Shared {
   Ring<1> rows_ring;  // an item's queries, and grad_out
   Ring<1> weights_ring;
 
+  // For a backward that gathers.
+  alignas(8) int keys[kTile];  // of the weights' columns, or -1
+  Barrier ninth_summed;        // a phase for each step
+
   __device__ __forceinline__ static int tile_of(uint32_t entry) {
     return kStream + static_cast<int>(entry % kTiles) * panels_of(kMaxKeySize);
   }

@@ -23,9 +23,16 @@ struct alignas(16) Item {
   int slots;
   int place;  // the backward's: where its first step is in its piece, or if it gathers, its sequence's first KeyTile
   Sequence sequence;
+  int first_step;  // see Scatter::in_phase
   const int* list;
 
   CLEARHEAD_HOST_DEVICE int steps() const { return ceil_div(slots, kTile); }
+
+  /// The step that a backward which gathers takes after `taken` others.
+  CLEARHEAD_HOST_DEVICE int step_after(int taken) const {
+    const int step = first_step + taken;
+    return step * kTile < slots ? step : step - steps();
+  }
 };
 
 /// The items that one launch takes run up to the next piece's first. Their scratch memory has a fixed size.
@@ -33,7 +40,8 @@ struct Piece {
   int first;
   int claimed_items;
   int claimed_jobs;
-  int moved;  // its last items, which go first: the longest of a head that the next piece ends
+  unsigned steps_taken;  // by all blocks; see Scatter::in_phase
+  int moved;             // its last items, which go first: the longest of a head that the next piece ends
 
   CLEARHEAD_HOST_DEVICE int item_after(int claimed) const {
     const int end = this[1].first;
