@@ -21,8 +21,6 @@ import venv
 from pathlib import Path
 
 PROGRAMS = ("cmake", "ninja")  # any copy on the PATH will do
-# Only their headers are used, so the folder in a variable will do.
-HEADERS = {"nvidia-cutlass": "CUTLASS_PATH", "nvidia-cudnn-frontend": "CUDNN_FRONTEND_PATH"}
 # A new environment has no `packaging`, so these bounds are read here. Any other form is left to pip.
 BOUNDS = {">=": operator.ge, "<": operator.lt}
 
@@ -46,10 +44,10 @@ def is_met(requirement: str) -> bool:
     if not (match := re.fullmatch(r"([\w.-]+)((?:,?(?:>=|<)[\d.]+)*)", requirement.replace(" ", ""))):
         return False
     name, bounds = match[1], re.findall(r"(>=|<)([\d.]+)", match[2])
-    if name in HEADERS and os.environ.get(HEADERS[name]):
-        return True
+    if name == "nvidia-cudnn-frontend" and os.environ.get("CUDNN_FRONTEND_PATH"):
+        return True  # only its headers are used
     if (version := installed_version(name)) is None:
-        return name == "nvidia-cutlass" and importlib.util.find_spec("cutlass_library") is not None
+        return False
     return all(BOUNDS[sign](release(version), release(bound)) for sign, bound in bounds)
 
 

@@ -97,8 +97,13 @@ TEST(Families, LimitsOnSizeHoldWithoutTheKernels) {
 }
 
 TEST(Families, ThePlanNamesEachPassWithItsHeadClass) {
-  EXPECT_EQ(kernels(problem(2, 1024, 8, 80)), "hopper/d128 hopper/d128");
-  EXPECT_EQ(kernels(problem(2, 1024, 8, 16)), "hopper/d32 hopper/d32");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 72)), "hopper/d80 hopper/d80");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 104)), "hopper/d128 hopper/d128");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 24)), "hopper/d32 hopper/d32");
+  EXPECT_EQ(kernels(problem(2, 1024, 8, 192)), "hopper/d192 hopper/d192");
+  Params capped = problem(2, 1024, 8, 72);
+  capped.softcap = 30;
+  EXPECT_EQ(kernels(capped), "hopper/d128 hopper/d128");
   EXPECT_EQ(kernels(problem(2, 1024, 8, 300)), "wide/d320 wide/d320");
   EXPECT_EQ(kernels(problem(2, 1024, 8, 300), "sm_80"), "ampere/d512 ampere/d512");
   EXPECT_EQ(kernels(problem(), "sm_100"), "ampere/d128 cudnn");

@@ -167,6 +167,7 @@ TEST(HopperSteps, ForwardVisitsExactlyTheVisibleTiles) {
     for (size_t index = 0; index < steps.size(); ++index) {
       EXPECT_EQ(steps[index].tile, expected[index]);
       EXPECT_EQ(steps[index].is(Step::kLast), index + 1 == steps.size());
+      EXPECT_EQ(nears_end(item, steps[index]), index + 3 == greater<size_t>(steps.size(), 3));
       EXPECT_EQ(steps[index].is(Step::kCut), drawn.visible_scores(tile, expected[index]) != rows * drawn.shape.keys);
     }
   }

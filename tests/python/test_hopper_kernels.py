@@ -51,6 +51,25 @@ def test_rarer_paths(case, target):
     check(case, target)
 
 
+# These classes cut panels, and their sums' rows do not fill the lines of the cache.
+@pytest.mark.backends("hopper")
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(8, 16), (72, 72), (80, 80), (24, 80), (88, 96), (96, 40), (136, 160), (192, 184)]
+)
+@named(
+    {
+        "alone": Case(batch=2, queries=100, heads=3, dtype=torch.float16),
+        "finished": Case(pack=(333, 1, 0, 131, 70, 259), heads=40, causal=True, tail=3),
+        "in-order": Case(pack=(701, 130), heads=3, deterministic=True, dropout=0.1, dtype=torch.float16),
+        "split-heads": Case(queries=700, heads=6, kv_heads=2, causal=True, dropout=0.1),
+        "long": Case(queries=4200, heads=1, offsets=(2.0, 2.0)),
+        "huge": SHARP.but(gain=250.0, window=(150, 20)),
+    }
+)
+def test_classes_between_panels(case, dim, value_dim, target):
+    check(case.but(dim=dim, value_dim=value_dim), target)
+
+
 # With one key tile and a multiprocessor for each item, no kernel runs before the backward.
 ALONE = Case(batch=3, queries=100, keys=128, heads=4, causal=True)
 

@@ -106,14 +106,13 @@ def test_a_build_without_kernels_does_not_pass(build):
         ("ruff>=0.17,<0.18", "0.9.0", False),
         ("ruff >= 0.17.0, < 0.18.0", "0.18", False),
         ("torch>=2.11.0", "2.11+cu130", True),
-        ("nvidia-cutlass>=4.2,<5", "5.0.0.0", False),
+        ("numpy>=1.2,<2", "2.0.0.0", False),
         ("rich", "14.0", True),
         ("rich", None, False),
         ("rich~=13.0", "14.0", False),
     ],
 )
 def test_set_up_honours_both_bounds(requirement, installed, met, monkeypatch):
-    monkeypatch.delenv("CUTLASS_PATH", raising=False)
     is_met = runpy.run_path(str(TOOLS / "prepare_venv.py"))["is_met"]
     monkeypatch.setitem(is_met.__globals__, "installed_version", lambda _: installed)
     assert is_met(requirement) == met

@@ -5,7 +5,7 @@ target_sources(clearhead_hopper PRIVATE wide/collect.cu wide/families.cpp wide/k
                                         wide/passes.cpp)
 target_sources(clearhead_hopper PRIVATE invariant/instances.cu)
 
-# Reading the headers takes three times as long as compiling a kernel, so kernels share files.
+# Reading the headers takes longer than compiling a kernel, so kernels share files.
 function(add_kernels name pass heads types variants)
   set(instances)
   foreach(variant IN LISTS variants)
@@ -23,32 +23,35 @@ namespace clearhead::detail::hopper {
   target_sources(clearhead_hopper PRIVATE "${file}")
 endfunction()
 
-# As head_class_of and has_query_pass in shapes.hpp have it.
+# As shapes.hpp has it.
 set(types bfloat16 float16)
-foreach(heads "32, 32" "64, 64" "128, 128" "192, 128" "256, 256")
-  string(REGEX MATCH "^[0-9]+" key_dim "${heads}")
+set(panel_classes 64_64 128_128 192_128 256_256)
+foreach(class ${panel_classes} 16_16 32_32 80_80 96_96 160_160 192_192)
+  string(REPLACE "_" ", " heads ${class})
+  string(REGEX MATCH "[0-9]+$" value_dim ${class})
   set(unmasked plain dropout)
   set(masked)
   set(general)
-  if(key_dim GREATER 32)
+  if(class IN_LIST panel_classes)
     set(masked masked masked_dropout)
     set(general general)
-    add_kernels(backward_${key_dim}_masked backward "${heads}" "${types}" "${masked}")
-    add_kernels(forward_${key_dim}_masked forward "${heads}" "${types}" "${masked}")
+    add_kernels(backward_${class}_masked backward "${heads}" "${types}" "${masked}")
+    add_kernels(forward_${class}_masked forward "${heads}" "${types}" "${masked}")
   endif()
-  if(key_dim EQUAL 256)
-    add_kernels(query_gradient_${key_dim} query_gradient "${heads}" "${types}" "${unmasked};${masked}")
+  if(value_dim GREATER 128)
+    set(variants ${unmasked} ${masked})
+    add_kernels(query_gradient_${class} query_gradient "${heads}" "${types}" "${variants}")
   endif()
   set(shared ${unmasked} ${general})
-  add_kernels(backward_${key_dim} backward "${heads}" "${types}" "${shared}")
+  add_kernels(backward_${class} backward "${heads}" "${types}" "${shared}")
   # nvcc emits other code for the forward's variants when they share a file; the published times are of this code.
   foreach(variant IN LISTS shared)
-    add_kernels(forward_${key_dim}_${variant} forward "${heads}" "${types}" ${variant})
+    add_kernels(forward_${class}_${variant} forward "${heads}" "${types}" ${variant})
   endforeach()
 endforeach()
 
-target_link_libraries(clearhead_hopper PRIVATE clearhead_internal clearhead_cutlass)
-# Exact division and CUTLASS's assertions are calls, and a call makes ptxas serialise the wgmma instructions.
+target_link_libraries(clearhead_hopper PRIVATE clearhead_internal)
+# Exact division and assertions are calls, and a call makes ptxas serialise the wgmma instructions.
 target_compile_definitions(clearhead_hopper PRIVATE NDEBUG)
 # Not -gencode, which ccache takes for -g: it would then share no objects between build folders.
 set(cuda_options --use_fast_math --expt-relaxed-constexpr --generate-code=arch=compute_90a,code=sm_90a)

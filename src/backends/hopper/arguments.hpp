@@ -70,7 +70,10 @@ struct PanelSums {
 
   /// Where a row keeps a group of eight columns. The order changes with the row, which spreads a warp's stores over
   /// the banks of shared memory.
-  CLEARHEAD_HOST_DEVICE static int octet_at(int row_in_tile, int octet) { return octet ^ row_in_tile % 4; }
+  template <int kWidth>
+  CLEARHEAD_HOST_DEVICE static int octet_at(int row_in_tile, int octet) {
+    return octet ^ (kWidth % 32 == 0 ? row_in_tile % 4 : kWidth % 16 == 0 ? row_in_tile % 4 / 2 : 0);
+  }
 };
 
 /// All QueryBlocks, by head and then by number. A tile's worth of zeros comes first, to fill tiles that end early.
@@ -132,6 +135,7 @@ struct BackwardArguments : CommonArguments {
   gpu::WorkCounter* counters;  // the table's, or with no table one for each block
   QuerySources sources;
   Overlap overlap;
+  RowsMap left_grad_q;  // where warpgroups take halves narrower than a panel: ends with the first half
 };
 
 }  // namespace clearhead::detail::hopper

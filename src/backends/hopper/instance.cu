@@ -7,7 +7,7 @@
 #elif defined(CLEARHEAD_PASS_backward)
 #include "backends/hopper/backward/kernel.cuh"
 #else
-#include "backends/hopper/backward/query_gradient_256.cuh"
+#include "backends/hopper/backward/query_gradient.cuh"
 #endif
 
 namespace clearhead::detail::hopper {
@@ -30,7 +30,7 @@ template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel forward_kernel(TileShape tile) {
   using T = Element<kType>;
   if constexpr (has_tall_forward({kKeyDim, kValueDim}, kVariant)) {
-    constexpr TileShape kTall = kTallForwardTile;
+    constexpr TileShape kTall = tall_forward_tile({kKeyDim, kValueDim});
     if (tile.queries == kTall.queries) {
       return describe<Forward<T, kKeyDim, kValueDim, kVariant, kTall.queries, kTall.keys>, ForwardArguments>();
     }

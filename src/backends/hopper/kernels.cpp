@@ -14,7 +14,7 @@ Kernel by_variant(Pass pass, const Params& params) {
                                  : backward_kernel<kType, kKeyDim, kValueDim, kVariant>();
   };
   if (variant == Variant::plain) return of.template operator()<Variant::plain>();
-  if constexpr (kKeyDim >= kPanelColumns) {
+  if constexpr (is_panel_class({kKeyDim, kValueDim})) {
     if (variant == Variant::masked) return of.template operator()<Variant::masked>();
     if (variant == Variant::masked_dropout) return of.template operator()<Variant::masked_dropout>();
     if (variant == Variant::general) return of.template operator()<Variant::general>();
@@ -22,20 +22,13 @@ Kernel by_variant(Pass pass, const Params& params) {
   return of.template operator()<Variant::dropout>();
 }
 
-template <DType kType>
+template <DType kType, size_t kIndex = 0>
 Kernel by_heads(Pass pass, const Params& params) {
-  switch (head_class_of(params).key_dim) {
-    case 32:
-      return by_variant<kType, 32, 32>(pass, params);
-    case 64:
-      return by_variant<kType, 64, 64>(pass, params);
-    case 128:
-      return by_variant<kType, 128, 128>(pass, params);
-    case 192:
-      return by_variant<kType, 192, 128>(pass, params);
-    default:
-      return by_variant<kType, 256, 256>(pass, params);
+  constexpr HeadClass kHeads = kHeadClasses[kIndex];
+  if constexpr (kIndex + 1 < kHeadClasses.size()) {
+    if (head_class_of(params) != kHeads) return by_heads<kType, kIndex + 1>(pass, params);
   }
+  return by_variant<kType, kHeads.key_dim, kHeads.value_dim>(pass, params);
 }
 
 }  // namespace

@@ -1,13 +1,17 @@
 // What a loading warp tells the computing ones about a tile of streamed keys.
 #pragma once
 
+#include <array>
+
 #include "backends/hopper/scores.cuh"
 
 namespace clearhead::detail::hopper {
 
-template <int kKeys>
+template <int kKeys, Variant kVariant>
 struct KeyNotes {
-  ColumnValues<uint32_t> dropout_words[kKeys / kBlockColumns];
+  static constexpr bool kMayDrop = kVariant != Variant::plain && kVariant != Variant::masked;
+
+  std::array<ColumnValues<uint32_t>, kMayDrop ? kKeys / kBlockColumns : 0> dropout_words;
   Step step;
   Four<uint32_t> flags;  // copies: ptxas would wait at once for a value that all lanes read from one address
 

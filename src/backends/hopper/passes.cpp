@@ -75,7 +75,7 @@ void lay_out_forward(ForwardArguments& arguments, const Params& params, const Ma
 /// Returns the number of blocks.
 int lay_out_invariant(InvariantArguments& arguments, const Params& params, const Machine& machine,
                       WorkspaceCursor& workspace) {
-  const HeadClass heads = invariant_class_of(params);
+  const HeadClass heads = panel_class_of(params);
   const TileShape shape = invariant_tile(heads);
   arguments.work = place_query_work(params, shape, machine.multiprocessors, workspace);
   arguments.page_size = gpu::Divisor(greater(params.pages.size, 1));
@@ -89,7 +89,7 @@ int lay_out_invariant(InvariantArguments& arguments, const Params& params, const
 }
 
 void run_invariant_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
-  const HeadClass heads = invariant_class_of(params);
+  const HeadClass heads = panel_class_of(params);
   const Kernel kernel = invariant_forward_kernel(params);
   InvariantArguments arguments{};
   WorkspaceCursor workspace(launch.workspace);
@@ -199,7 +199,7 @@ size_t forward_workspace(const Params& params, const Machine& machine) {
 gpu::decoding::Rounding invariant_rounding(const Params& params) {
   CommonArguments arguments{};
   set_score_rule(arguments, params);
-  return {.tile_keys = invariant_tile(invariant_class_of(params)).keys,
+  return {.tile_keys = invariant_tile(panel_class_of(params)).keys,
           .unit = arguments.score_unit,
           .changes = arguments.changes_scores,
           .quick = true,
@@ -234,11 +234,12 @@ void run_forward(const Params& params, const ForwardTensors& tensors, const Laun
 
 void run_backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) {
   const Kernel kernel = kernel_for(Pass::backward, params);
-  const TileShape shape = backward_tile(head_class_of(params));
+  const HeadClass heads = head_class_of(params);
+  const TileShape shape = backward_tile(heads);
   BackwardArguments arguments{};
   WorkspaceCursor workspace(launch.workspace);
   float* delta = lay_out_backward(arguments, params, tensors, launch.machine, workspace);
-  set_inputs(arguments, params, shape, backward_maps_bias(head_class_of(params)), launch.workspace);
+  set_inputs(arguments, params, shape, backward_maps_bias(heads), launch.workspace);
   const auto map = [&](const char* name, const Side& side, const Rows& tensor, int dim) {
     return make_rows_map(name, params, side, tensor, dim, kGroupRows, launch.workspace);
   };
@@ -252,6 +253,9 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
                        arguments.score_unit};
   arguments.grad_out = map("the output's gradient", params.queries, tensors.grad_out, params.value_dim);
   arguments.grad_q = map("q's gradient", params.queries, tensors.grad_q, params.key_dim);
+  if (const int width = arguments.grad_q_sums.width; halves_query_gradient(heads) && width < kPanelColumns) {
+    arguments.left_grad_q = map("q's gradient", params.queries, tensors.grad_q, lesser(params.key_dim, width));
+  }
   arguments.grad_k = map("k's gradient", params.keys, tensors.grad_k, params.key_dim);
   arguments.grad_v = map("v's gradient", params.keys, tensors.grad_v, params.value_dim);
 

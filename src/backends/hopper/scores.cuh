@@ -101,11 +101,9 @@ struct ScoreBlock {
     for (int block = 0; block < kColumns / 16; ++block) {
       uint32_t w[4];
       if constexpr (kTransposed) {
-        cute::SM75_U16x8_LDSM_T::copy(block_unit(tile, lane_offset<true>(16 * block), (offset + warp_first_row()) / 16),
-                                      w[0], w[1], w[2], w[3]);
+        load_block<true>(w, block_unit(tile, lane_offset<true>(16 * block), (offset + warp_first_row()) / 16));
       } else {
-        cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, lane_offset(offset + warp_first_row()), block), w[0], w[1], w[2],
-                                      w[3]);
+        load_block(w, block_unit(tile, lane_offset(offset + warp_first_row()), block));
       }
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {

@@ -1,6 +1,8 @@
 // Tile sizes for each class of head sizes. The kernels and the host code both take them from here.
 #pragma once
 
+#include <array>
+
 #include "backends/gpu/tile_numbers.hpp"
 #include "core/params.hpp"
 
@@ -45,13 +47,29 @@ inline Variant variant_of(const Params& params) {
   return params.dropout.rate > 0 ? Variant::dropout : Variant::plain;
 }
 
+/// Cheapest first.
+inline constexpr auto kHeadClasses = std::to_array<HeadClass>(
+    {{16, 16}, {32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {160, 160}, {192, 192}, {256, 256}});
+
+/// Every kernel has these classes. Only the variants that take no mask have those between.
+constexpr bool is_panel_class(HeadClass heads) {
+  return heads.key_dim == 64 || heads.value_dim == 128 || heads.key_dim == 256;
+}
+
+inline HeadClass first_class_for(const Params& params, bool of_panels) {
+  for (const HeadClass heads : kHeadClasses) {
+    const bool fits = params.key_dim <= heads.key_dim && params.value_dim <= heads.value_dim;
+    if (fits && (!of_panels || is_panel_class(heads))) return heads;
+  }
+  return kHeadClasses.back();
+}
+
+inline HeadClass panel_class_of(const Params& params) {
+  return first_class_for(params, true);
+}
+
 inline HeadClass head_class_of(const Params& params) {
-  const int widest = greater(params.key_dim, params.value_dim);
-  if (widest <= 32 && !takes_masks(variant_of(params))) return {32, 32};
-  if (widest <= 64) return {64, 64};
-  if (widest <= 128) return {128, 128};
-  if (params.key_dim <= 192 && params.value_dim <= 128) return {192, 128};
-  return {256, 256};
+  return first_class_for(params, takes_masks(variant_of(params)));
 }
 
 using gpu::TileNumbers;
@@ -59,7 +77,7 @@ using gpu::TileShape;
 
 constexpr TileShape usual_forward_tile(HeadClass heads, Variant variant) {
   const bool narrow =
-      heads.key_dim == 256 || (variant == Variant::general ? heads.key_dim == 192 : heads.key_dim <= 64);
+      heads.value_dim > 128 || (variant == Variant::general ? heads.key_dim == 192 : heads.key_dim <= 64);
   return {2 * kGroupRows, narrow ? 64 : 128};
 }
 
@@ -69,10 +87,12 @@ constexpr int forward_blocks_per_multiprocessor(HeadClass heads, TileShape tile)
   return heads.key_dim <= 64 && tile.keys == 64 ? 2 : 1;
 }
 
-inline constexpr TileShape kTallForwardTile{3 * kGroupRows, 128};
+constexpr TileShape tall_forward_tile(HeadClass heads) {
+  return {3 * kGroupRows, heads.key_dim == 64 ? 128 : 96};
+}
 
 constexpr bool has_tall_forward(HeadClass heads, Variant variant) {
-  return heads.key_dim == 64 && variant == Variant::plain;
+  return heads.key_dim >= 64 && heads.key_dim <= 96 && variant == Variant::plain;
 }
 
 /// Such starts say nothing of the lengths.
@@ -90,36 +110,49 @@ inline int typical_reach(const Params& params) {
   return lesser(params.band.left, span / 2) + lesser(params.band.right, span / 2);
 }
 
-/// Tall tiles waste more at edges, so they serve rows that see many keys. Determinism rules them out, since the choice
-/// depends on the batch.
+/// Tall tiles waste more at edges, so they serve rows that see many keys, or at head size 80 whole sequences that they
+/// pad no more than the usual ones do. Determinism rules them out, since the choice depends on the batch.
 inline TileShape forward_tile(const Params& params) {
   const HeadClass heads = head_class_of(params);
   const Variant variant = variant_of(params);
-  const bool tall = has_tall_forward(heads, variant) && !params.deterministic && typical_reach(params) >= 2048;
-  return tall ? kTallForwardTile : usual_forward_tile(heads, variant);
+  const TileShape usual = usual_forward_tile(heads, variant);
+  if (!has_tall_forward(heads, variant) || params.deterministic) return usual;
+  const TileShape tall = tall_forward_tile(heads);
+  const auto padded = [&](TileShape tile) {
+    return int64_t{round_up(params.queries.rows, tile.queries)} * round_up(params.keys.rows, tile.keys);
+  };
+  const int reach = typical_reach(params);
+  const bool whole = !params.ragged() && reach >= greater(params.keys.rows - 1, 512);
+  return reach >= 2048 || (heads.key_dim == 80 && whole && padded(tall) <= padded(usual)) ? tall : usual;
 }
 
 constexpr TileShape backward_tile(HeadClass heads) {
-  return {64, heads.key_dim <= 192 ? 128 : 64};
+  return {64, heads.value_dim <= 128 ? 128 : 64};
 }
 
 /// Whether query_gradient.cuh computes the query gradient, and the backward kernel only the other two.
 constexpr bool has_query_pass(HeadClass heads, Variant variant) {
-  return heads.key_dim == 256 && variant != Variant::general;
+  return heads.value_dim > 128 && variant != Variant::general;
 }
 
 inline constexpr TileShape kQueryGradientTile{2 * kGroupRows, 64};
 
+/// Whether each of the backward's two computing warpgroups takes half of the columns of a step's query gradient.
+constexpr bool halves_query_gradient(HeadClass heads) {
+  return heads.key_dim > 64 && heads.key_dim <= 128;
+}
+
 /// The columns of a gradient that the backward kernel sums together.
 constexpr int sum_width(HeadClass heads, Variant variant) {
-  return heads.key_dim == 32 || has_query_pass(heads, variant) ? 32 : kPanelColumns;
+  if (has_query_pass(heads, variant)) return 32;
+  return halves_query_gradient(heads) ? heads.key_dim / 2 : lesser(heads.key_dim, kPanelColumns);
 }
 
 /// Waiting for a part of a sum to land, and announcing it, takes longer than a step. So where both warpgroups send
 /// alike and have two slots, each writer serves one slot of both, and has two steps' time. Otherwise it serves one
 /// warpgroup.
 constexpr bool writers_take_turns(HeadClass heads, Variant variant) {
-  return heads.key_dim == 128 && variant != Variant::general;
+  return halves_query_gradient(heads) && variant != Variant::general;
 }
 
 /// Up to this head size, the backward of a small problem needs no kernel before it.

@@ -1,10 +1,10 @@
 // The backward kernel. A persistent block takes one tile of keys after another, and streams past it the queries of
-// all the heads that share those keys. Its first warpgroup schedules, loads and writes; the other two compute.
+// all the heads that share those keys. Its first warpgroup schedules, loads and writes; the others compute.
 #pragma once
 
-#include "backends/hopper/backward/heads_128.cuh"
 #include "backends/hopper/backward/heads_192.cuh"
-#include "backends/hopper/backward/heads_256.cuh"
+#include "backends/hopper/backward/heads_up_to_128.cuh"
+#include "backends/hopper/backward/heads_up_to_256.cuh"
 #include "backends/hopper/backward/heads_up_to_64.cuh"
 #include "backends/hopper/backward/load.cuh"
 #include "backends/hopper/backward/query_blocks.cuh"
@@ -18,9 +18,10 @@ struct Backward {
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
 
   static constexpr int kBlocksPerMultiprocessor = 1;
-  static constexpr int kThreads = 128 * (Shared::kGroups + 1);
-  static constexpr int kComputeRegisters = kKeyDim <= 64 ? 216 : kKeyDim == 256 ? 232 : 240;
-  static constexpr int kSupportRegisters = 504 - 2 * kComputeRegisters;
+  static constexpr int kThreads = 128 + 32 * (Shared::kComputeWarps + Shared::kQueryWarps);
+  static constexpr int kComputeRegisters = kKeyDim < 64 ? 192 : kKeyDim == 64 ? 208 : Shared::kSplitsKeys ? 240 : 232;
+  static constexpr int kQueryRegisters = kKeyDim <= 64 ? 64 : 0;
+  static constexpr int kSupportRegisters = (kKeyDim <= 64 ? 512 : 504) - 2 * kComputeRegisters - kQueryRegisters;
 
   const BackwardArguments& arguments;
   Shared& shared;
@@ -54,19 +55,24 @@ struct Backward {
       } else {
         Writer<Shared>(shared, arguments, warp - 2).run();
       }
+    } else if (kKeyDim <= 64 && warp >= 4 + Shared::kComputeWarps) {
+      if constexpr (kKeyDim <= 64) {
+        shrink_registers<kQueryRegisters>();
+        compute_query_side_up_to_64(shared, arguments);
+      }
     } else {
       grow_registers<kComputeRegisters>();
       const int group = warp / 4 - 1;
       if constexpr (kKeyDim <= 64) {
-        compute_heads_up_to_64(shared, arguments, group);
-      } else if constexpr (kKeyDim == 128) {
-        compute_heads_128(shared, arguments, group);
+        compute_key_side_up_to_64(shared, arguments, group);
+      } else if constexpr (Shared::kHalves) {
+        compute_heads_up_to_128(shared, arguments, group);
       } else if constexpr (Shared::kSplitsKeys) {
         compute_heads_192(shared, arguments, group);
       } else if (group == 0) {
-        Heads256<Shared>(shared, arguments, 0).sum_grad_v();
+        WideHeads<Shared>(shared, arguments, 0).sum_grad_v();
       } else {
-        Heads256<Shared>(shared, arguments, 1).sum_grad_k();
+        WideHeads<Shared>(shared, arguments, 1).sum_grad_k();
       }
     }
   }

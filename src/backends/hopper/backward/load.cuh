@@ -31,8 +31,8 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
                        item.tile * Shared::kKeys);
     };
     if (elected()) {
-      prefetch_tile<std::remove_extent_t<decltype(shared.first_resident)>>(key_place(arguments.k));
-      prefetch_tile<decltype(shared.second_resident)>(key_place(arguments.v));
+      prefetch_tile<typename Shared::Keys>(key_place(arguments.k));
+      prefetch_tile<typename Shared::Values>(key_place(arguments.v));
     }
     const TilePlace q_start(arguments.q, item.index, item.sequence.queries, 0, 0);
     const TilePlace grad_start(arguments.grad_out, item.index, item.sequence.queries, 0, 0);

@@ -45,7 +45,7 @@ __device__ void round_row(const Gradient& gradient, int sequence, int head, int 
         if (8 * octet >= gradient.dim) continue;
         const auto* source =
             reinterpret_cast<const float4*>(gradient.sums.at(sequence, head + copy, octet / kOctets, row) +
-                                            8 * PanelSums::octet_at(threadIdx.x / 4, octet % kOctets));
+                                            8 * PanelSums::octet_at<kWidth>(threadIdx.x / 4, octet % kOctets));
         const float4 low = source[0];
         const float4 high = source[1];
         const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -151,9 +151,14 @@ const void* kernel_for(DType dtype) {
                                                                 : round_sums_kernel<__half, kWidth, kMasked>);
 }
 
-template <int kWidth>
-const void* kernel_for(const Params& params) {
-  return params.masked() ? kernel_for<kWidth, true>(params.dtype) : kernel_for<kWidth, false>(params.dtype);
+/// For each sum_width.
+const void* kernel_for(const Params& params, int width) {
+  const DType dtype = params.dtype;
+  if (params.masked()) return width == 32 ? kernel_for<32, true>(dtype) : kernel_for<64, true>(dtype);
+  if (width == 16) return kernel_for<16, false>(dtype);
+  if (width == 32) return kernel_for<32, false>(dtype);
+  if (width == 40) return kernel_for<40, false>(dtype);
+  return width == 48 ? kernel_for<48, false>(dtype) : kernel_for<64, false>(dtype);
 }
 
 }  // namespace
@@ -182,9 +187,9 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
           arguments.summing == Summing::zeroed,
           arguments.mask};
   const int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
-  gpu::launch_kernel(
-      arguments.grad_q_sums.width == kPanelColumns ? kernel_for<kPanelColumns>(params) : kernel_for<32>(params),
-      {blocks, kThreads, 0, /*early=*/true, /*streams=*/true}, job, launch, "rounding the hopper backward's sums");
+  gpu::launch_kernel(kernel_for(params, arguments.grad_q_sums.width),
+                     {blocks, kThreads, 0, /*early=*/true, /*streams=*/true}, job, launch,
+                     "rounding the hopper backward's sums");
 }
 
 }  // namespace clearhead::detail::hopper

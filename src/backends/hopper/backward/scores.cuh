@@ -74,7 +74,7 @@ struct BackwardScores {
 
   /// As many of a step's deltas as there are registers for ahead of time.
   struct EarlyDeltas {
-    static constexpr int kCount = Shared::kKeyDim == 128 ? 2 : Shared::kKeyDim <= 64 && !Shared::kGeneral ? 4 : 0;
+    static constexpr int kCount = Shared::kKeyDim == 128 ? 2 : Shared::kKeyDim < 128 && !Shared::kGeneral ? 4 : 0;
     Four<float> fours[greater(kCount, 1)];
   };
 

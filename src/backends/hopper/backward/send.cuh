@@ -1,6 +1,6 @@
 // How gradients leave the backward's computing warpgroups: each puts them into parcels through its Sender. For each
-// step come the query gradient's panels. Before those of an item's last step come grad_v and grad_k, but at head
-// size 128 grad_k follows them.
+// step come the query gradient's panels. Before those of an item's last step come grad_v and grad_k, but in
+// heads_up_to_128.cuh grad_k follows them.
 #pragma once
 
 #include "backends/hopper/backward/shared_memory.cuh"
@@ -17,17 +17,39 @@ struct Delivery {
   }
 };
 
-template <class Shared>
+/// Which parcel of a ring of one or two slots is next. A slot can be passed over, so each counts its own rounds.
+template <int kSlots>
+class ParcelCursor {
+ public:
+  __device__ __forceinline__ explicit ParcelCursor(uint32_t slot = 0) : bits_(slot) {}
+
+  __device__ __forceinline__ uint32_t slot() const { return bits_ % kSlots; }
+
+  /// As far as a Ring cares.
+  __device__ __forceinline__ uint32_t number() const { return kSlots == 1 ? bits_ : slot() | (bits_ >> slot() & 2U); }
+
+  __device__ __forceinline__ void advance() { bits_ ^= kSlots == 1 ? 1U : 3U + 2 * slot(); }
+  __device__ __forceinline__ void skip_slot() { bits_ ^= 1U; }
+
+ private:
+  uint32_t bits_;  // the slot if there are two, and then the parity of each one's rounds
+};
+
+/// With kKeepsSlot, it fills only the slot that it starts with.
+template <class Shared, bool kKeepsSlot = false>
 class Sender {
   using Parcel = typename Shared::Parcel;
   static constexpr int kWidth = Shared::kPanelWidth;
 
  public:
-  __device__ __forceinline__ Sender(Shared& shared, const BackwardArguments& arguments, int group)
-      : shared_(shared), arguments_(arguments), group_(group) {}
+  __device__ __forceinline__ Sender(Shared& shared, const BackwardArguments& arguments, int ring, uint32_t slot = 0)
+      : shared_(shared), arguments_(arguments), ring_(ring), next_(slot) {}
 
   /// Waits for room for the next parcel. Each send_query_panel needs this first.
-  __device__ __forceinline__ void reserve() { shared_.parcel_rings[group_].acquire(sent_); }
+  __device__ __forceinline__ void reserve() { shared_.parcel_rings[ring_].acquire(next_.number()); }
+
+  /// Before the key side of a last step that finishes a sum. Its writer is then free to fetch that sum early.
+  __device__ __forceinline__ void skip_slot() { next_.skip_slot(); }
 
   __device__ __forceinline__ void send_query_panel(Fragment<kWidth>& gradient, Delivery delivery) {
     if (delivery.rounded) {
@@ -82,9 +104,11 @@ class Sender {
  private:
   template <class Fill>
   __device__ __forceinline__ void send(Fill fill) {
-    auto& ring = shared_.parcel_rings[group_];
-    fill(shared_.parcels[group_][ring.slot(sent_)]);
-    ring.filled[ring.slot(sent_++)].warp_arrives();
+    auto& ring = shared_.parcel_rings[ring_];
+    fill(shared_.parcels[ring_][next_.slot()]);
+    ring.filled[next_.slot()].warp_arrives();
+    next_.advance();
+    if (kKeepsSlot) next_.skip_slot();
   }
 
   template <int kSent, int kColumns>
@@ -97,7 +121,7 @@ class Sender {
 
   /// Where a panel keeps elements i and i + 1 of this thread's fragment.
   __device__ __forceinline__ static float2& pair_in(Parcel& parcel, int i) {
-    const int column = 8 * PanelSums::octet_at(lane_index() / 4, i / 4) + first_column();
+    const int column = 8 * PanelSums::octet_at<kWidth>(lane_index() / 4, i / 4) + first_column();
     return reinterpret_cast<float2&>(parcel.panel[(first_row() + 8 * half(i)) * kWidth + column]);
   }
 
@@ -111,22 +135,22 @@ class Sender {
   }
 
   __device__ __forceinline__ void add_fetched_sum(Fragment<kWidth>& gradient) {
-    const uint32_t slot = sent_ % Shared::kParcels;
-    shared_.fetched[group_][slot].wait(fetches_ >> slot);
+    const uint32_t slot = next_.slot();
+    shared_.fetched[ring_][slot].wait(fetches_ >> slot);
     fetches_ ^= 1U << slot;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
-      const float2 sum = pair_in(shared_.parcels[group_][slot], i);
+      const float2 sum = pair_in(shared_.parcels[ring_][slot], i);
       gradient[i] += sum.x;
       gradient[i + 1] += sum.y;
     }
-    sync_warpgroup(group_);  // rounded rows overwrite other warps' sums
+    sync_warpgroup(ring_);  // rounded rows overwrite other warps' sums
   }
 
   Shared& shared_;
   const BackwardArguments& arguments_;
-  int group_;
-  uint32_t sent_ = 0;
+  int ring_;
+  ParcelCursor<Shared::kParcels> next_;
   uint32_t fetches_ = 0;  // the parity of their number, one bit for each slot
 };
 

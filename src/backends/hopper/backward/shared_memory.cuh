@@ -17,19 +17,26 @@ struct BackwardShared {
   static constexpr int kKeys = backward_tile({kKeyDim, kValueDim}).keys;
   static constexpr int kGroups = Tallies::kWriters;
   static constexpr int kComputeWarps = 4 * kGroups;
+  static constexpr int kQueryWarps = kKeyDim <= 64 ? 4 : 0;  // that compute nothing but the query gradient
 
   static constexpr int kPanelWidth = sum_width({kKeyDim, kValueDim}, kVariant);
   static constexpr bool kSumsQueries = !has_query_pass({kKeyDim, kValueDim}, kVariant);
 
   /// Whether each warpgroup takes half of the keys. With wider heads, one takes grad_v and the other grad_k.
   static constexpr bool kSplitsKeys = kKeys == kGroups * kGroupRows;
+  static constexpr bool kHalves = halves_query_gradient({kKeyDim, kValueDim});
   static constexpr bool kStagesBias = kGeneral && backward_maps_bias({kKeyDim, kValueDim});
 
   // What fits in shared memory.
   static constexpr int kKeyStages = kKeyDim <= 64 ? 2 : 1;
-  static constexpr int kQueryStages = kKeyDim > 64 ? 2 : kGeneral ? 3 : 4;
-  static constexpr int kGradStages = kKeyDim == 256 && kSumsQueries ? 1 : kQueryStages;
-  static constexpr int kParcels = kKeyDim > 128 || (kKeyDim == 128 && kGeneral) ? 1 : 2;
+  static constexpr int kQueryStages = kKeyDim <= 64 ? (kGeneral ? 3 : 4) : !kSplitsKeys && kKeyDim < 256 ? 3 : 2;
+  static constexpr int kGradStages = kSplitsKeys ? kQueryStages : kSumsQueries ? 1 : 2;
+  static constexpr int kParcels = kKeyDim == 256 || (kKeyDim > 128 && kSplitsKeys) || (kHalves && kGeneral) ? 1 : 2;
+
+  // Each computing warpgroup has a ring of parcels. But with kQueryWarps one ring is for the query gradient and one
+  // for the other two, and each writer serves one slot of both.
+  static constexpr int kQueryParcels = 0;
+  static constexpr int kKeyParcels = 1;
 
   /// A result on its way from a computing warpgroup to its writer.
   union Parcel {
@@ -44,8 +51,12 @@ struct BackwardShared {
     Four<uint32_t> flags;  // copies: ptxas would wait at once for a value that all lanes read from one address
   };
 
-  SharedTile<kKeys, kKeyDim> first_resident[kKeyStages];
-  SharedTile<kKeys, kValueDim> second_resident;
+  /// Each half of the query gradient needs its keys' columns at the start of a panel.
+  using Keys = SharedTile<kKeys, kKeyDim, kHalves ? kPanelWidth : kPanelColumns>;
+  using Values = SharedTile<kKeys, kValueDim>;
+
+  Keys first_resident[kKeyStages];
+  Values second_resident;
   SharedTile<kQueries, kKeyDim> q[kQueryStages];
   SharedTile<kQueries, kValueDim> grad_out[kGradStages];
   Parcel parcels[kGroups][kParcels];
@@ -66,13 +77,13 @@ struct BackwardShared {
   Ring<1> weights_ring;
 
   __device__ __forceinline__ void init() {
-    items.init(kComputeWarps + 1 + kGroups);
-    steps.init(1 + kGroups);
-    first_ring.init(1, kComputeWarps);
-    second_ring.init(1, kComputeWarps);
+    items.init(kComputeWarps + kQueryWarps + 1 + kGroups);
+    steps.init(kQueryWarps + 1 + kGroups);
+    first_ring.init(1, kSumsQueries ? kComputeWarps + kQueryWarps : 4);
+    second_ring.init(1, kSumsQueries ? kComputeWarps : 4);
     q_ring.init(1, kComputeWarps);
     grad_out_ring.init(1, kComputeWarps);
-    grad_scores_ring.init(kKeys / kWarpRows * kWarpArrivals, kKeyDim <= 64 ? 4 : kComputeWarps);
+    grad_scores_ring.init(kKeys / kWarpRows * kWarpArrivals, kQueryWarps != 0 ? kQueryWarps : kComputeWarps);
     bias_ring.init(1, kComputeWarps);
     weights_ring.init(4 * kWarpArrivals, 4);
     for (int index = 0; index < 2; ++index) {
@@ -84,11 +95,11 @@ struct BackwardShared {
   // An item is done with its values before its keys, and needs its keys first. So, if alike and short of room, they
   // swap places with each item.
   __device__ __forceinline__ static uint32_t swapped(uint32_t n) {
-    static_assert(kKeyDim != 128 || (offsetof(BackwardShared, second_resident) == sizeof(first_resident[0]) &&
-                                     offsetof(BackwardShared, second_ring) ==
-                                         offsetof(BackwardShared, first_ring) + sizeof(first_ring)),
+    static_assert(!kHalves || (offsetof(BackwardShared, second_resident) == sizeof(first_resident[0]) &&
+                               offsetof(BackwardShared, second_ring) ==
+                                   offsetof(BackwardShared, first_ring) + sizeof(first_ring)),
                   "those that swap places are neighbours");
-    return kKeyDim == 128 ? n % 2 : 0;
+    return kHalves ? n % 2 : 0;
   }
   __device__ __forceinline__ auto& k(uint32_t n) { return *(&first_resident[n % kKeyStages] + swapped(n)); }
   __device__ __forceinline__ auto& v(uint32_t n) { return *(&second_resident - swapped(n)); }
@@ -109,7 +120,8 @@ struct BackwardShared {
     return has_mask<kVariant>(arguments) ? agreed(item.slot >= 0) : arguments.head_splits > 1;
   }
 
-  /// The panels of a step's query gradient that a warpgroup computes. With only one, the two take turns.
+  /// The panels of a step's query gradient that a warpgroup computes and its writer writes. With only one, the
+  /// writers take turns.
   __device__ __forceinline__ static Range query_panels(int group, uint32_t step) {
     constexpr int kPanels = kKeyDim / kPanelWidth;
     if constexpr (!kSumsQueries) return {};

@@ -15,7 +15,7 @@ template <class Shared>
 class Writer {
  public:
   __device__ __forceinline__ Writer(Shared& shared, const BackwardArguments& arguments, int index)
-      : shared_(shared), arguments_(arguments), index_(index) {}
+      : shared_(shared), arguments_(arguments), index_(index), next_(kCompact ? index : 0), next_of_keys_(index) {}
 
   __device__ __forceinline__ void run() {
     uint32_t steps = 0;
@@ -43,6 +43,7 @@ class Writer {
 
  private:
   using Parcel = typename Shared::Parcel;
+  using Cursor = ParcelCursor<Shared::kParcels>;
   using Panel = SharedTile<kGroupRows, kPanelColumns>;
   static constexpr int kWidth = Shared::kPanelWidth;
   static constexpr int kSumRowBytes = kWidth * sizeof(float);
@@ -69,25 +70,30 @@ class Writer {
 
   __device__ __forceinline__ int group_of(int served) const { return kByTurns ? served : index_; }
 
+  __device__ __forceinline__ int ring_of(int served, bool of_keys) const {
+    return !kCompact ? group_of(served) : of_keys ? Shared::kKeyParcels : Shared::kQueryParcels;
+  }
+
   /// Those of the first warpgroup served. The second's, if any, is the next.
   __device__ __forceinline__ Range panels_of(uint32_t step) const { return Shared::query_panels(group_of(0), step); }
 
   /// Counts the next parcels as received if they are the other writer's.
   __device__ __forceinline__ bool passes() {
-    if (!kByTurns || received_ % 2 == index_) return false;
-    ++received_;
+    if (!kByTurns || next_.slot() == index_) return false;
+    next_.advance();
     return true;
   }
 
   /// Calls copy(parcel, served) for the next parcel of each warpgroup served.
-  template <class Copy>
+  template <bool kOfKeys, class Copy>
   __device__ __forceinline__ void receive(Copy copy) {
+    Cursor& next = kCompact && kOfKeys ? next_of_keys_ : next_;
 #pragma unroll
     for (int served = 0; served < kServed; ++served) {
-      shared_.parcel_rings[group_of(served)].wait(received_);
+      shared_.parcel_rings[ring_of(served, kOfKeys)].wait(next.number());
       if (elected()) {
         publish_shared_stores();  // those of the sender, whose time is dearer
-        copy(shared_.parcels[group_of(served)][received_ % Shared::kParcels], served);
+        copy(shared_.parcels[ring_of(served, kOfKeys)][next.slot()], served);
         if (served == kServed - 1) {
           ptx::cp_async_bulk_commit_group();
           await_stores_read();
@@ -95,33 +101,34 @@ class Writer {
       }
     }
 #pragma unroll
-    for (int served = 0; served < kServed; ++served) shared_.parcel_rings[group_of(served)].release(received_);
-    ++received_;
+    for (int served = 0; served < kServed; ++served)
+      shared_.parcel_rings[ring_of(served, kOfKeys)].release(next.number());
+    next.advance();
+    if (kCompact) next.skip_slot();
   }
 
   __device__ __forceinline__ void write_step(const WorkItem& item, const QuerySide& side, const Step& step, bool last,
                                              Range panels) {
-    constexpr bool kKeysLast = Shared::kKeyDim == 128;
-    const bool shares_parcel = kCompact && !Shared::is_split(item, arguments_);
-    const bool fetches_early =
-        kCompact && (!last || shares_parcel) && !panels.empty() && agreed(step.is(Step::kFinishes));
+    constexpr bool kKeysLast = Shared::kHalves;
+    const bool fetches_early = kCompact && !panels.empty() && agreed(step.is(Step::kFinishes));
     if (fetches_early) {
       await_parts(side, step, panels, step.rank);
-      fetch_sum(side, step, panels.begin, received_ + (last ? 1 : 0));
+      fetch_sum(side, step, panels.begin);
     }
 
-    if (last && shares_parcel) {
+    if (last && kCompact && !Shared::is_split(item, arguments_)) {
       write_both_sides(item);
     } else if (last) {
+      if (kByTurns && agreed(step.is(Step::kFinishes))) next_.skip_slot();  // as the senders do
       if (Shared::kSplitsKeys || index_ == 0) write_key_side(item, true);
       if (!kKeysLast && (Shared::kSplitsKeys || index_ == 1)) write_key_side(item, false);
     }
-    write_query_tile(item, last && !kCompact ? query_side(item) : side, step, panels, fetches_early);
+    write_query_tile(item, last && !kCompact ? query_side(item) : side, step, panels);
     if (last && kKeysLast) write_key_side(item, false);
   }
 
   __device__ __forceinline__ void write_both_sides(const WorkItem& item) {
-    receive([&](const Parcel& parcel, int) {
+    receive<true>([&](const Parcel& parcel, int) {
       const int first = item.tile * Shared::kKeys + index_ * kGroupRows;
       if (first >= item.sequence.keys.length) return;
       const auto* halves = reinterpret_cast<const Panel*>(&parcel.rounded);
@@ -138,7 +145,7 @@ class Writer {
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += split ? 1 : 2) {
       if (passes()) continue;
-      receive([&](const Parcel& parcel, int served) {
+      receive<true>([&](const Parcel& parcel, int served) {
         const Extent& keys = item.sequence.keys;
         const int first = item.tile * Shared::kKeys + (Shared::kSplitsKeys ? group_of(served) * kGroupRows : 0);
         if (first >= keys.length) return;
@@ -153,29 +160,32 @@ class Writer {
         const TilePlace place(map, item.index, keys, item.head, first);
         const auto* halves = reinterpret_cast<const Panel*>(&parcel.rounded);
         store_tile(halves[0], place, panel * kWidth);
-        if (kWidth == kPanelColumns && panel + 1 < panels) store_tile(halves[1], place, (panel + 1) * kWidth);
+        if (2 * kWidth > kPanelColumns && panel + 1 < panels)
+          store_tile(halves[1], place, panel * kWidth + kPanelColumns);
       });
     }
   }
 
   __device__ __forceinline__ void write_query_tile(const WorkItem& item, const QuerySide& side, const Step& step,
-                                                   Range panels, bool fetched) {
+                                                   Range panels) {
     if (panels.empty() || passes()) return;
     if (!agreed(step.is(Step::kStoredDirectly | Step::kFinishes))) {
       add_query_tile(side, step, panels);
       return;
     }
-    const bool fetches = !fetched && agreed(step.is(Step::kFinishes));
+    const bool fetches = !kCompact && agreed(step.is(Step::kFinishes));
     if (fetches) await_parts(side, step, panels, step.rank);
 #pragma unroll 1
     for (int panel = panels.begin; panel < panels.end; ++panel) {
-      if (fetches) fetch_sum(side, step, panel, received_);
-      receive([&](const Parcel& parcel, int served) {
+      if (fetches) fetch_sum(side, step, panel);
+      receive<false>([&](const Parcel& parcel, int served) {
         const int first = step.tile * Shared::kQueries;
         if (first >= side.length) return;
-        store_tile(reinterpret_cast<const Panel&>(parcel.rounded),
-                   {arguments_.grad_q, item.index, item.sequence.queries, step.head, first},
-                   (panel + served) * kPanelColumns);
+        const bool left = Shared::kHalves && kWidth < kPanelColumns && served == 0;
+        store_tile(
+            reinterpret_cast<const Panel&>(parcel.rounded),
+            {left ? arguments_.left_grad_q : arguments_.grad_q, item.index, item.sequence.queries, step.head, first},
+            (panel + served) * kWidth);
       });
       if (agreed(step.is(Step::kFinishes))) discard_sum(side, step, panel);
     }
@@ -190,7 +200,7 @@ class Writer {
 
 #pragma unroll 1
     for (int panel = panels.begin; panel < panels.end; ++panel) {
-      receive([&](const Parcel& parcel, int served) {
+      receive<false>([&](const Parcel& parcel, int served) {
         float* sums = sums_of(side, step, panel + served);
         if (first_part) {
           ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sums, parcel.panel, sum_bytes(side, step));
@@ -216,15 +226,15 @@ class Writer {
     ptx::fence_proxy_async(ptx::space_global);
   }
 
-  /// Loads a panel's sum into parcel `number`, which this writer has emptied.
-  __device__ __forceinline__ void fetch_sum(const QuerySide& side, const Step& step, int panel, uint32_t number) const {
+  /// Loads a panel's sum into the next parcel, which this writer has emptied.
+  __device__ __forceinline__ void fetch_sum(const QuerySide& side, const Step& step, int panel) const {
     if (!elected()) return;
 #pragma unroll
     for (int served = 0; served < kServed; ++served) {
-      Barrier& landed = shared_.fetched[group_of(served)][number % Shared::kParcels];
+      Barrier& landed = shared_.fetched[ring_of(served, false)][next_.slot()];
       landed.arrive_expecting(sum_bytes(side, step));
       ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global,
-                         shared_.parcels[group_of(served)][number % Shared::kParcels].panel,
+                         shared_.parcels[ring_of(served, false)][next_.slot()].panel,
                          sums_of(side, step, panel + served), sum_bytes(side, step), &landed.state);
     }
   }
@@ -236,8 +246,11 @@ class Writer {
 #pragma unroll 1
     for (int served = 0; served < kServed; ++served) {
       const float* sums = sums_of(side, step, panel + served);
+      // Lines that are shared with another tile have to stay.
+      const int before_line =
+          kWidth % kLineFloats == 0 ? 0 : -reinterpret_cast<uintptr_t>(sums) / sizeof(float) % kLineFloats;
 #pragma unroll 1
-      for (int at = lane_index() * kLineFloats; at < count; at += 32 * kLineFloats) {
+      for (int at = before_line + lane_index() * kLineFloats; at + kLineFloats <= count; at += 32 * kLineFloats) {
         asm volatile("discard.global.L2 [%0], 128;" ::"l"(sums + at) : "memory");
       }
     }
@@ -259,7 +272,8 @@ class Writer {
   Shared& shared_;
   const BackwardArguments& arguments_;
   int index_;
-  uint32_t received_ = 0;
+  Cursor next_;
+  Cursor next_of_keys_;  // in the other ring, if kCompact
 };
 
 }  // namespace clearhead::detail::hopper

@@ -22,6 +22,7 @@ template <class Shared>
 __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const ForwardArguments& arguments) {
   constexpr int kQueries = Shared::kQueries;
   constexpr int kKeys = Shared::kKeys;
+  constexpr bool kAsksEarly = !Shared::kPaired && !takes_masks(Shared::kVariant);  // paired blocks cover each other
   uint32_t steps = 0;
   for (uint32_t n = 0; shared.items.wait(n); ++n) {
     const WorkItem& item = shared.items[n];
@@ -36,7 +37,7 @@ __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const Forw
 
     for_each_step(shared, arguments, item, steps, [&](const Step& step) {
       const int first_key = step.tile * kKeys;
-      if (step.is(Step::kLast)) shared.items.wanted.warp_arrives();
+      if (kAsksEarly ? nears_end(item, step) : step.is(Step::kLast)) shared.items.wanted.warp_arrives();
       shared.notes_of(steps).write(Shared::kPaired ? with_edges(step, arguments.params.band, item.sequence,
                                                                 {kQueries, kKeys}, item.tile, step.tile)
                                                    : step,

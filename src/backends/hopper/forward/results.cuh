@@ -76,7 +76,7 @@ class ForwardResults {
   }
 
  protected:
-  static constexpr int kGroupsInRow = Shared::kValueDim / kRemainderGroup;
+  static constexpr int kGroupsInRow = ceil_div(Shared::kValueDim, kRemainderGroup);
 
   /// Then each part shrinks to its remainders at once, wanted or not, since there are no registers for it to wait in.
   static constexpr bool kStagesInParts = Shared::kStagedColumns < Shared::kValueDim;
@@ -85,12 +85,13 @@ class ForwardResults {
   __device__ __forceinline__ void take_remainders(uint2 (&remainders)[2][kGroupsInRow], const Output& output,
                                                   int first) const {
 #pragma unroll
-    for (int left = first; left < first + Shared::kStagedColumns; left += kRemainderGroup) {
+    for (int left = first; left < lesser(first + Shared::kStagedColumns, Shared::kValueDim); left += kRemainderGroup) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint2& words = remainders[h][left / kRemainderGroup];
         words = group_remainders<T>([&](int j) {
           const int i = left / 2 + 4 * j + 2 * h;
+          if (i >= Output::kSize) return float2{};
           return float2{output[i] * normaliser_[h], output[i + 1] * normaliser_[h]};
         });
         if constexpr (kStagesInParts) asm volatile("" : "+r"(words.x), "+r"(words.y));  // here, and not later

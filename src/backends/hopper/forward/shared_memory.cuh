@@ -23,9 +23,9 @@ struct ForwardShared {
   static constexpr bool kPaired = forward_blocks_per_multiprocessor({kKeyDim, kValueDim}, {kQueries, kKeys}) == 2;
 
   // What fits in shared memory. The general variant also holds a tile of the bias.
-  static constexpr int kStages = kPaired ? 3 : kKeyDim <= 64 ? 4 : 2;
-  static constexpr int kQueryStages = kKeyDim <= 64 || (kKeyDim == 128 && !kGeneral) ? 2 : 1;
-  static constexpr int kStagedColumns = kKeyDim == 128 ? 128 : lesser(kValueDim, kPanelColumns);
+  static constexpr int kStages = kPaired ? 3 : kKeyDim <= 64 ? 4 : kTall ? 3 : 2;
+  static constexpr int kQueryStages = kKeyDim <= 64 || (kKeyDim <= 128 && !kGeneral && !kTall) ? 2 : 1;
+  static constexpr int kStagedColumns = kKeyDim <= 128 && !kTall ? kValueDim : lesser(kValueDim, kPanelColumns);
 
   /// Notes arrive with a step's keys, but are read after those are released; so there are more of them than stages.
   static constexpr int kNotes = kStages > 2 ? 8 : 4;
@@ -35,7 +35,7 @@ struct ForwardShared {
   SharedTile<kKeys, kValueDim> v[kStages];
   SharedTile<kWarpRows, kStagedColumns> out[kComputeWarps];
   Optional<kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
-  KeyNotes<kKeys> notes[kNotes];
+  KeyNotes<kKeys, kVariant> notes[kNotes];
   ItemQueue items;
   KeyStepQueue<kVariant> steps;
   Ring<kQueryStages> q_ring;

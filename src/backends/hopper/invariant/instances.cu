@@ -11,25 +11,26 @@ __global__ void __launch_bounds__(Body::kThreads, 1)
   Body{arguments, reinterpret_cast<typename Body::Shared&>(shared_bytes)}.run();
 }
 
-template <class T, int kKeyDim, int kValueDim, bool kDeterministic>
+template <class T, int kKeyDim, int kValueDim, bool kInvariant>
 Kernel describe() {
-  using Body = InvariantForward<T, kKeyDim, kValueDim, kDeterministic>;
+  using Body = InvariantForward<T, kKeyDim, kValueDim, kInvariant>;
   return {reinterpret_cast<const void*>(invariant_kernel<Body>), Body::kThreads, sizeof(typename Body::Shared)};
 }
 
-template <class T, bool kDeterministic>
+template <class T, bool kInvariant>
 Kernel by_heads(HeadClass heads) {
-  if (heads.key_dim == 64) return describe<T, 64, 64, kDeterministic>();
-  if (heads.key_dim == 128) return describe<T, 128, 128, kDeterministic>();
-  return heads.key_dim == 192 ? describe<T, 192, 128, kDeterministic>() : describe<T, 256, 256, kDeterministic>();
+  if (heads.key_dim == 64) return describe<T, 64, 64, kInvariant>();
+  if (heads.key_dim == 128) return describe<T, 128, 128, kInvariant>();
+  return heads.key_dim == 192 ? describe<T, 192, 128, kInvariant>() : describe<T, 256, 256, kInvariant>();
 }
 
 }  // namespace
 
 Kernel invariant_forward_kernel(const Params& params) {
-  const HeadClass heads = invariant_class_of(params);
+  const HeadClass heads = panel_class_of(params);
   const auto of = [&]<class T>() {
-    return params.deterministic ? by_heads<T, true>(heads) : by_heads<T, false>(heads);
+    return params.deterministic || variant_of(params) != Variant::plain ? by_heads<T, true>(heads)
+                                                                        : by_heads<T, false>(heads);
   };
   return params.dtype == DType::bfloat16 ? of.template operator()<Bfloat16>() : of.template operator()<Float16>();
 }

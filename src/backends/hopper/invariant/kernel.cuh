@@ -2,6 +2,7 @@
 // has the roles and the shared memory of forward/kernel.cuh.
 #pragma once
 
+#include "backends/hopper/forward/compute.cuh"
 #include "backends/hopper/invariant/load.cuh"
 #include "backends/hopper/invariant/segments.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
@@ -101,48 +102,49 @@ class InvariantRows {
   bool segment_ended_;
 };
 
-/// A core matrix of ones. Without dropout, the notes' words are free.
-template <class Shared>
-__device__ __forceinline__ uint32_t* ones_of(Shared& shared) {
-  static_assert(sizeof(shared.notes[0].dropout_words) >= kWarpSize * sizeof(uint32_t));
-  return reinterpret_cast<uint32_t*>(shared.notes[0].dropout_words);
-}
+template <class T, int kKeyDim, int kValueDim, int kKeys>
+struct InvariantShared : ForwardShared<T, kKeyDim, kValueDim, Variant::plain, 2 * kGroupRows, kKeys> {
+  SharedTile<16, kPanelColumns> ones;
+};
 
-/// Whether an item's output is divided by the sum of its rounded weights. No sample of the values may decide that for
-/// an invariant row.
-template <bool kDeterministic, class Shared>
-__device__ __forceinline__ bool sums_rounded(Shared& shared, uint32_t n) {
-  if (kDeterministic) return true;
-  shared.probed[shared.items.ring.slot(n)].wait(n / ItemQueue::kSlots);
-  return agreed(shared.items[n].sums_rounded);
-}
+/// The output's last panel, and eight more columns.
+template <int kColumns>
+struct LastPanelAndSums {
+  Fragment<kColumns>& output;
+  Fragment<8>& sums;
 
-/// Starts sums += weights · ones. The last instruction runs even unless `wanted`, since ptxas has to know the number
-/// of groups, and gives an empty one an instruction of its own.
-template <bool kAlways, class Shared>
-__device__ __forceinline__ void add_row_sums(Fragment<8>& sums, PackedFragment<Shared::kKeys>& weights, Shared& shared,
-                                             bool wanted, bool add) {
-  constexpr auto kMajor = gmma::Major::K;
-  using Mma = std::conditional_t<kIsBfloat16<typename Shared::T>, gmma::MMA_64x8x16_F32BF16BF16_RS<kMajor, kMajor>,
-                                 gmma::MMA_64x8x16_F32F16F16_RS<kMajor, kMajor>>;
-  const uint64_t descriptor = descriptor_start(ones_of(shared));  // with strides of 0 and no swizzle
-  const auto issue = [&](int step) {
-    const uint32_t* w = weights.words + 4 * step;
-    issue_step<Mma>(sums, add || step > 0, std::make_index_sequence<4>{}, w[0], w[1], w[2], w[3], descriptor);
-  };
-  constexpr int kLast = Shared::kKeys / 16 - 1;
-  if (kAlways || wanted) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kLast; ++step) issue(step);
+  __device__ __forceinline__ float& operator[](int i) {
+    return i < kPanelColumns / 2 ? output[(kColumns - kPanelColumns) / 2 + i] : sums[i - kPanelColumns / 2];
   }
-  if (!kAlways) cute::warpgroup_arrive();
-  issue(kLast);
-  cute::warpgroup_commit_batch();
+};
+
+/// Starts output += weights · values, and sums the weights as they were rounded: no sample of the values may decide on
+/// that for an invariant row (see forward/probe.cuh). The product takes a block of ones for one more panel of values.
+template <class Shared>
+__device__ __forceinline__ void start_output(Fragment<Shared::kValueDim>& output, Fragment<8>& sums,
+                                             PackedFragment<Shared::kKeys>& weights, Shared& shared, uint32_t step,
+                                             bool add) {
+  using T = typename Shared::T;
+  constexpr int kBefore = Shared::kValueDim - kPanelColumns;
+  const auto values = columns_of(shared.v_of(step));
+  const auto last_panel = columns_of(shared.v_of(step), kBefore / kPanelColumns);
+  LastPanelAndSums<Shared::kValueDim> rest{output, sums};
+  define_for_old_ptxas(output, add);
+  open_group();
+#pragma unroll
+  for (int part = 0; part < Shared::kKeys / 16; ++part) {
+    const uint32_t* left = weights.words + 4 * part;
+    if constexpr (kBefore > 0) {
+      Instruction<kBefore>::template issue<T, Major::MN>(output, left, values.descriptor(part), add || part > 0);
+    }
+    Instruction<kPanelColumns + 8>::issue<T, Major::MN>(
+        rest, left, last_panel.descriptor_followed_by(part, descriptor_start(shared.ones.bytes)), add || part > 0);
+  }
+  close_group();
 }
 
 /// The steps of all segments of all items form one stream, as in compute_streamed.
-template <bool kDeterministic, class Shared>
+template <class Shared>
 __device__ __forceinline__ void compute_in_segments(Shared& shared, const InvariantArguments& arguments, int group,
                                                     int warp) {
   using T = typename Shared::T;
@@ -162,12 +164,11 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
   await_products<0>(scores);
   rows.weigh(weights, scores, n, step);
 
-  bool rounds = sums_rounded<kDeterministic>(shared, n);  // in the item that the output belongs to
-  bool add = false;                                       // whether the output holds earlier steps of the same segment
+  bool add = false;  // whether the output holds earlier steps of the same segment
   while (true) {
     // 1. Move on to the next step, which may open the next segment or item.
     const bool new_item = rows.item_ended();
-    const bool new_segment = kDeterministic ? rows.segment_ended() : new_item;
+    const bool new_segment = rows.segment_ended();
     if (new_item) {
       if (!shared.items.wait(n + 1)) break;
       shared.q_ring.wait(++n);
@@ -181,8 +182,7 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
     pin(rounded_sums);
     multiply<T>(scores, rows_of(shared.q_of(n), group * kGroupRows), rows_of(shared.k_of(step)));
     shared.v_ring.wait(step - 1);
-    multiply<T>(output, weights, columns_of(shared.v_of(step - 1)), add);
-    add_row_sums<kDeterministic>(rounded_sums, weights, shared, rounds, add);
+    start_output(output, rounded_sums, weights, shared, step - 1, add);
 
     // 3. While they run, close the softmax of a segment that has ended.
     if (new_segment) {
@@ -192,7 +192,7 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
 
     // 4. Turn the scores into weights.
     PackedFragment<Shared::kKeys> next_weights;
-    await_products<2>(scores);
+    await_products<1>(scores);
     const bool moved = rows.weigh(next_weights, scores, n, step);
     await_products<0>(output, rounded_sums, weights);
     copy_packed(weights, next_weights);
@@ -200,11 +200,8 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
 
     // 5. Pass on a segment's output, or bring a running one to the new references.
     if (new_segment) {
-      segments.close_output(output, rounded_sums, rounds, shared.items[n - 1], new_item || !kDeterministic);
-      if (new_item) {
-        shared.items.release(n - 1);
-        rounds = sums_rounded<kDeterministic>(shared, n);
-      }
+      segments.close_output(output, rounded_sums, shared.items[n - 1], new_item);
+      if (new_item) shared.items.release(n - 1);
     } else if (moved) {
       rows.shrink(output);
       rows.shrink(rounded_sums);
@@ -217,21 +214,20 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
   pin(output);
   pin(rounded_sums);
   shared.v_ring.wait(step);
-  multiply<T>(output, weights, columns_of(shared.v_of(step)), add);
-  add_row_sums<true>(rounded_sums, weights, shared, true, add);
+  start_output(output, rounded_sums, weights, shared, step, add);
   segments.close_softmax(rows.softmax());
   await_products<0>(output, rounded_sums);
-  segments.close_output(output, rounded_sums, rounds, shared.items[n], true);
+  segments.close_output(output, rounded_sums, shared.items[n], true);
 }
 
-/// Without kDeterministic it serves pages alone, and saves the time that invariance takes.
-template <class T, int kKeyDim, int kValueDim, bool kDeterministic>
+/// Without kInvariant it reads pages for the plain forward's arithmetic, which is faster.
+template <class T, int kKeyDim, int kValueDim, bool kInvariant>
 struct InvariantForward {
-  static constexpr TileShape kTile = invariant_tile({kKeyDim, kValueDim});
-  using Shared = ForwardShared<T, kKeyDim, kValueDim, Variant::plain, kTile.queries, kTile.keys>;
+  using Shared = InvariantShared<T, kKeyDim, kValueDim, invariant_tile({kKeyDim, kValueDim}).keys>;
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
   static_assert(32 * Shared::kComputeWarps == kInvariantComputeThreads);
 
+  static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kThreads = 128 + kInvariantComputeThreads;
   static constexpr int kComputeRegisters = 232;
   static constexpr int kSupportRegisters = 504 - 2 * kComputeRegisters;
@@ -242,7 +238,7 @@ struct InvariantForward {
   __device__ __forceinline__ void run() const {
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-      shared.items.init(Shared::kComputeWarps + (kDeterministic ? 2 : 3));
+      shared.items.init(Shared::kComputeWarps + (kInvariant ? 2 : 3));
       for (Barrier& barrier : shared.probed) barrier.init(kWarpArrivals);
       shared.q_ring.init(1, Shared::kComputeWarps);
       shared.k_ring.init(1 + kWarpArrivals, Shared::kComputeWarps);
@@ -254,8 +250,10 @@ struct InvariantForward {
       prefetch_descriptor(arguments.k);
       prefetch_descriptor(arguments.v);
       prefetch_descriptor(arguments.out);
-    } else if (warp == 2) {
-      ones_of(shared)[lane_index()] = invariant::kPairOfOnes<T>;
+    } else if (kInvariant && warp >= 8) {
+      constexpr uint32_t kOnes = invariant::kPairOfOnes<T>;
+      static_assert(sizeof(shared.ones) == 128 * sizeof(uint4));
+      reinterpret_cast<uint4*>(shared.ones.bytes)[threadIdx.x % 128] = {kOnes, kOnes, kOnes, kOnes};
       publish_shared_stores();
     }
     __syncthreads();
@@ -264,14 +262,18 @@ struct InvariantForward {
     if (warp >= 4) {
       grow_registers<kComputeRegisters>();
       if (!shared.items.wait(0)) return;
-      compute_in_segments<kDeterministic>(shared, arguments, warp / 4 - 1, warp - 4);
+      if constexpr (kInvariant) {
+        compute_in_segments(shared, arguments, warp / 4 - 1, warp - 4);
+      } else {
+        compute_streamed(shared, arguments, warp / 4 - 1, warp - 4);
+      }
       if (elected()) await_stores_read();
     } else {
       shrink_registers<kSupportRegisters>();
       if (warp == 0) schedule(shared.items, arguments, {Shared::kQueries, Shared::kKeys});
       if (warp == 1) load_queries_and_any_keys(shared, arguments);
       if (warp == 2) load_any_values(shared, arguments);
-      if (warp == 3 && !kDeterministic) probe_paged_values(shared, arguments);
+      if (warp == 3 && !kInvariant) probe_paged_values(shared, arguments);
     }
   }
 };

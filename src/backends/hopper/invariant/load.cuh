@@ -100,11 +100,8 @@ __device__ __forceinline__ void load_queries_and_any_keys(Shared& shared, const 
                 {arguments.q, item.index, item.sequence.queries, item.head, item.tile * Shared::kQueries}, q_landed);
     }
     for_each_tile(item, Shared::kKeys, [&](Step step) {
-      if (step.is(Step::kLast)) {
-        shared.items.wanted.warp_arrives();
-      } else if ((step.tile & (arguments.segment_tiles - 1)) == 0) {
-        step.flags |= kEndsSegment;
-      }
+      if (nears_end(item, step)) shared.items.wanted.warp_arrives();
+      if (!step.is(Step::kLast) && (step.tile & (arguments.segment_tiles - 1)) == 0) step.flags |= kEndsSegment;
       shared.notes_of(steps).write(step, item, false, {});
       Barrier& landed =
           keys.load(shared.k_of(steps), step.tile, [&]() -> Barrier& { return shared.k_ring.acquire(steps); });

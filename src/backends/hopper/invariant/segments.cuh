@@ -25,12 +25,11 @@ class Segments : ForwardResults<Shared> {
     for (int h = 0; h < 2; ++h) sums_[h] = softmax.close(h, this->arguments_.score_unit);
   }
 
-  /// `rounded_sums` count only if `rounds`.
-  __device__ __forceinline__ void close_output(Output& output, const Fragment<8>& rounded_sums, bool rounds,
-                                               const WorkItem& item, bool ends_item) {
+  __device__ __forceinline__ void close_output(Output& output, const Fragment<8>& rounded_sums, const WorkItem& item,
+                                               bool ends_item) {
     invariant::RowSums sums[] = {sums_[0], sums_[1]};
 #pragma unroll
-    for (int h = 0; h < 2; ++h) sums[h].rounded_sum = rounds ? rounded_sums[2 * h] : sums[h].sum;
+    for (int h = 0; h < 2; ++h) sums[h].rounded_sum = rounded_sums[2 * h];
     if (has_total_) {
       stored(0).fold_into(output.values, 0, sums[0]);
       stored(1).fold_into(output.values, 1, sums[1]);

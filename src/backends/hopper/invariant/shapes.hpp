@@ -11,11 +11,6 @@ inline bool takes_invariant_forward(const Params& params) {
   return params.paged() || gpu::promises_row_invariance(params);
 }
 
-inline HeadClass invariant_class_of(const Params& params) {
-  const HeadClass heads = head_class_of(params);
-  return heads.key_dim < kPanelColumns ? HeadClass{kPanelColumns, kPanelColumns} : heads;
-}
-
 /// Decoding has to hold a whole tile's scores beside the output.
 constexpr TileShape invariant_tile(HeadClass heads) {
   return {2 * kGroupRows, heads.key_dim <= 128 ? 128 : 64};

@@ -1,8 +1,6 @@
 // Matrices in shared memory and in registers, and moves between the two.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
 #include <type_traits>
 
 #include "backends/hopper/column_values.hpp"
@@ -14,16 +12,17 @@ namespace clearhead::detail::hopper {
 inline constexpr int kPanelRowBytes = 2 * kPanelColumns;
 
 /// 16-bit elements in panels of 64 columns. A panel's row is 128 bytes, whose 16-byte units are swizzled by row % 8.
-/// A narrower tile leaves the rest of its panel unused.
-template <int kRowCount, int kColumnCount>
+/// A narrower tile leaves the rest of its panel unused. Panels that start fewer than 64 columns apart overlap.
+template <int kRowCount, int kColumnCount, int kPanelStep = kPanelColumns>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
-  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kStep = kPanelStep;
+  static constexpr int kPanels = ceil_div(kColumns, kStep);
   static constexpr int kRowBytes = kPanelRowBytes;
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
-  static_assert(kColumns % 16 == 0 && kRows % 8 == 0, "a tile is made of whole blocks and swizzle patterns");
+  static_assert(kColumns % 8 == 0 && kRows % 8 == 0, "a tile is made of whole blocks and swizzle patterns");
 
   unsigned char bytes[kBytes];
 };
@@ -73,7 +72,7 @@ struct PackedFragment {
   static constexpr int kColumns = kColumnCount;
   static constexpr int kSize = kColumns / 4;
 
-  uint32_t words[kSize];
+  uint32_t words[greater(kSize, 1)];
 };
 
 template <class T, bool kRectify = false, int kColumns>
@@ -95,8 +94,27 @@ __device__ __forceinline__ int lane_offset(int row) {
 
 /// The same for a block further right.
 template <class Tile>
-__device__ __forceinline__ cute::uint128_t& block_unit(Tile& tile, int offset, int block) {
-  return reinterpret_cast<cute::uint128_t&>(tile.bytes[block / 4 * Tile::kPanelBytes + (offset ^ block % 4 * 32)]);
+__device__ __forceinline__ uint32_t block_unit(Tile& tile, int offset, int block) {
+  return __cvta_generic_to_shared(tile.bytes + block / 4 * Tile::kPanelBytes + (offset ^ block % 4 * 32));
+}
+
+/// A warp moves one block between `words` and the units that its lanes name.
+template <bool kTransposed = false>
+__device__ __forceinline__ void load_block(uint32_t* words, uint32_t unit) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(unit));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(unit));
+  }
+}
+
+__device__ __forceinline__ void store_block(uint32_t unit, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(unit), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
 /// A warp stores its 16 rows. `offset` is from lane_offset.
@@ -104,31 +122,41 @@ template <class Tile, int kColumns>
 __device__ __forceinline__ void store_packed(Tile& tile, int offset, const PackedFragment<kColumns>& packed) {
 #pragma unroll
   for (int block = 0; block < kColumns / 16; ++block) {
-    const uint32_t* w = packed.words + 4 * block;
-    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], block_unit(tile, offset, block));
+    store_block(block_unit(tile, offset, block), packed.words + 4 * block);
   }
 }
 
+/// A warp loads the first columns of its 16 rows.
 template <class Tile, int kColumns>
 __device__ __forceinline__ void load_packed(PackedFragment<kColumns>& packed, Tile& tile, int row) {
 #pragma unroll
   for (int block = 0; block < kColumns / 16; ++block) {
-    uint32_t* w = packed.words + 4 * block;
-    cute::SM75_U32x4_LDSM_N::copy(block_unit(tile, lane_offset(row), block), w[0], w[1], w[2], w[3]);
+    if (Tile::kStep == kPanelColumns || block < 4) {
+      load_block(packed.words + 4 * block, block_unit(tile, lane_offset(row), block));
+    } else {
+      const int left_unit = (16 * block - Tile::kStep) / 8;
+      const int right = lane_index() / 16;
+      load_block(packed.words + 4 * block, block_unit(tile, lane_offset(row) ^ (right ^ (left_unit + right)) * 16, 4));
+    }
   }
 }
 
-/// A warp fills 16 rows of the tile with its columns from `first` on, each half of its rows times its own factor.
+/// A warp fills 16 rows of the tile with its columns from `first` on, as far as both go. Each half of its rows has its
+/// own factor.
 template <class T, class Tile, int kColumns>
 __device__ __forceinline__ void store_scaled(Tile& tile, int row, const Fragment<kColumns>& fragment, int first,
                                              float upper_factor, float lower_factor) {
 #pragma unroll
-  for (int block = 0; block < Tile::kColumns / 16; ++block) {
-    const float* x = fragment.values + first / 2 + 8 * block;
-    cute::SM90_U32x4_STSM_N::copy(
-        pack_pair<T>(x[0] * upper_factor, x[1] * upper_factor), pack_pair<T>(x[2] * lower_factor, x[3] * lower_factor),
-        pack_pair<T>(x[4] * upper_factor, x[5] * upper_factor), pack_pair<T>(x[6] * lower_factor, x[7] * lower_factor),
-        block_unit(tile, lane_offset(row), block));
+  for (int block = 0; block < ceil_div(Tile::kColumns, 16); ++block) {
+    if (first + 16 * block >= kColumns) break;
+    uint32_t words[4];
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      const int i = first / 2 + 8 * block + 2 * w;
+      const float factor = w % 2 == 0 ? upper_factor : lower_factor;
+      words[w] = i < fragment.kSize ? pack_pair<T>(fragment[i] * factor, fragment[i + 1] * factor) : 0;
+    }
+    store_block(block_unit(tile, lane_offset(row), block), words);
   }
 }
 

@@ -34,7 +34,7 @@ __device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Ba
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, tile.bytes + panel * Tile::kPanelBytes,
-                              place.descriptor, {panel * kPanelColumns, place.row, place.head, kClaimedRows, place.end},
+                              place.descriptor, {panel * Tile::kStep, place.row, place.head, kClaimedRows, place.end},
                               &landed.state);
   }
 }
@@ -51,7 +51,7 @@ __device__ __forceinline__ void prefetch_tile(const TilePlace& place) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(place.descriptor),
-                 "r"(panel * kPanelColumns), "r"(place.row), "r"(place.head), "r"(kClaimedRows), "r"(place.end));
+                 "r"(panel * Tile::kStep), "r"(place.row), "r"(place.head), "r"(kClaimedRows), "r"(place.end));
   }
 }
 

@@ -1,20 +1,15 @@
 // Warpgroup matrix products on tiles and fragments. Each runs in the background as one group, in order of issue.
 #pragma once
 
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <utility>
-
-#include "backends/hopper/ptx/tile.cuh"
+#include "backends/hopper/ptx/wgmma_instruction.cuh"
 
 namespace clearhead::detail::hopper {
 
-namespace gmma = cute::SM90::GMMA;
-
-/// A tile as an operand. The sum runs along its columns if kMajor is K, and down its rows if MN.
-template <class Tile, gmma::Major kMajorMode>
+/// A tile as an operand.
+template <class Tile, Major kMajorMode>
 struct Operand {
-  static constexpr gmma::Major kMajor = kMajorMode;
-  static constexpr int kDepth = kMajor == gmma::Major::K ? Tile::kColumns : Tile::kRows;
+  static constexpr Major kMajor = kMajorMode;
+  static constexpr int kDepth = kMajor == Major::K ? Tile::kColumns : Tile::kRows;
 
   uint32_t start;  // in units of 16 bytes
 
@@ -22,10 +17,17 @@ struct Operand {
   __device__ __forceinline__ uint64_t descriptor(int step) const {
     constexpr uint32_t kSwizzle128 = 1U << 30U;
     constexpr uint32_t kEightRows = 8 * Tile::kRowBytes / 16;
-    constexpr uint32_t kNextPanel = kMajor == gmma::Major::K ? 1 : Tile::kPanelBytes / 16;
-    const int bytes =
-        kMajor == gmma::Major::K ? step / 4 * Tile::kPanelBytes + step % 4 * 32 : step * 16 * Tile::kRowBytes;
+    constexpr uint32_t kNextPanel = kMajor == Major::K ? 1 : Tile::kPanelBytes / 16;
+    const int bytes = kMajor == Major::K ? step / 4 * Tile::kPanelBytes + step % 4 * 32 : step * 16 * Tile::kRowBytes;
     return uint64_t{kSwizzle128 | kEightRows} << 32U | (start + (bytes / 16 + (kNextPanel << 16U)));
+  }
+
+  /// Likewise, but the next panel's 16 rows start at `next`, which lies after this tile.
+  __device__ __forceinline__ uint64_t descriptor_followed_by(int step, uint32_t next) const {
+    static_assert(kMajor == Major::MN);
+    constexpr uint32_t kStepUnits = Tile::kRowBytes;  // 16 rows
+    return (descriptor(0) & ~uint64_t{~0U}) |
+           (start + ((next - start) << 16U) + step * (kStepUnits - (kStepUnits << 16U)));
   }
 };
 
@@ -35,48 +37,43 @@ __device__ __forceinline__ uint32_t descriptor_start(const void* shared) {
 
 /// The tile's rows from `row` on, summed along the columns.
 template <class Tile>
-__device__ __forceinline__ Operand<Tile, gmma::Major::K> rows_of(const Tile& tile, int row = 0) {
+__device__ __forceinline__ Operand<Tile, Major::K> rows_of(const Tile& tile, int row = 0) {
   return {descriptor_start(tile.bytes + row * Tile::kRowBytes)};
 }
 
 /// The tile's columns from panel `panel` on, summed down the rows.
 template <class Tile>
-__device__ __forceinline__ Operand<Tile, gmma::Major::MN> columns_of(const Tile& tile, int panel = 0) {
+__device__ __forceinline__ Operand<Tile, Major::MN> columns_of(const Tile& tile, int panel = 0) {
   return {descriptor_start(tile.bytes + panel * Tile::kPanelBytes)};
 }
 
-template <class T, int kColumns, gmma::Major kLeft, gmma::Major kRight>
-struct Instruction;
+/// Orders earlier accesses to registers before the products that follow.
+__device__ __forceinline__ void open_group() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
-#define CLEARHEAD_WGMMA(T, TYPES, N)                                            \
-  template <gmma::Major kLeft, gmma::Major kRight>                              \
-  struct Instruction<T, N, kLeft, kRight> {                                     \
-    using FromShared = gmma::MMA_64x##N##x16_F32##TYPES##_SS<kLeft, kRight>;    \
-    using FromRegisters = gmma::MMA_64x##N##x16_F32##TYPES##_RS<kLeft, kRight>; \
-  };
-CLEARHEAD_WGMMA(__nv_bfloat16, BF16BF16, 32)
-CLEARHEAD_WGMMA(__nv_bfloat16, BF16BF16, 64)
-CLEARHEAD_WGMMA(__nv_bfloat16, BF16BF16, 128)
-CLEARHEAD_WGMMA(__nv_bfloat16, BF16BF16, 192)
-CLEARHEAD_WGMMA(__nv_bfloat16, BF16BF16, 256)
-CLEARHEAD_WGMMA(__half, F16F16, 32)
-CLEARHEAD_WGMMA(__half, F16F16, 64)
-CLEARHEAD_WGMMA(__half, F16F16, 128)
-CLEARHEAD_WGMMA(__half, F16F16, 192)
-CLEARHEAD_WGMMA(__half, F16F16, 256)
-#undef CLEARHEAD_WGMMA
+__device__ __forceinline__ void close_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 /// Stops the compiler from moving work on these registers across this point.
 template <int kColumns>
 __device__ __forceinline__ void pin(Fragment<kColumns>& fragment) {
 #pragma unroll
-  for (int i = 0; i < fragment.kSize; ++i) cute::warpgroup_fence_operand(fragment[i]);
+  for (int i = 0; i < fragment.kSize; ++i) asm volatile("" : "+f"(fragment[i])::"memory");
 }
 
 template <int kColumns>
 __device__ __forceinline__ void pin(PackedFragment<kColumns>& packed) {
 #pragma unroll
-  for (int w = 0; w < packed.kSize; ++w) cute::warpgroup_fence_operand(packed.words[w]);
+  for (int w = 0; w < packed.kSize; ++w) asm volatile("" : "+r"(packed.words[w])::"memory");
+}
+
+/// Loads the first columns of a warpgroup's rows, from `row` on, for its products.
+template <class Tile, int kColumns>
+__device__ __forceinline__ void hold(PackedFragment<kColumns>& held, Tile& tile, int row) {
+  load_packed(held, tile, row + warp_first_row());
+  pin(held);
 }
 
 /// ptxas would drop a plain copy, and then see the source being written while a product still reads it.
@@ -86,12 +83,6 @@ __device__ __forceinline__ void copy_packed(PackedFragment<kColumns>& target, co
   for (int w = 0; w < target.kSize; ++w) {
     asm volatile("mad.lo.u32 %0, %1, %2, 0;" : "=r"(target.words[w]) : "r"(source.words[w]), "r"(gridDim.y));
   }
-}
-
-template <class Mma, int kColumns, size_t... kIndices, class... Inputs>
-__device__ __forceinline__ void issue_step(Fragment<kColumns>& sum, bool add, std::index_sequence<kIndices...>,
-                                           Inputs... inputs) {
-  Mma::fma(inputs..., sum.values[kIndices]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 /// ptxas 12.8 serialises products whose sums start undefined.
@@ -104,43 +95,52 @@ __device__ __forceinline__ void define_for_old_ptxas(Fragment<kColumns>& sum, bo
   }
 }
 
-/// Starts sum = left · right, or sum += left · right if `add`.
-template <class T, int kColumns, class LeftTile, gmma::Major kLeft, class Right>
-__device__ __forceinline__ void multiply(Fragment<kColumns>& sum, Operand<LeftTile, kLeft> left, Right right,
-                                         bool add = false) {
+/// Starts sum = left · right, or sum += left · right if `add`. `held` has the first columns of `left` in registers,
+/// which spares shared memory's bandwidth.
+template <class T, int kColumns, int kHeld, class LeftTile, Major kLeft, class Right>
+__device__ __forceinline__ void multiply(Fragment<kColumns>& sum, PackedFragment<kHeld>& held,
+                                         Operand<LeftTile, kLeft> left, Right right, bool add = false) {
   static_assert(left.kDepth == Right::kDepth, "the operands' inner sizes differ");
-  using Mma = typename Instruction<T, kColumns, kLeft, Right::kMajor>::FromShared;
+  using Mma = Instruction<kColumns>;
   define_for_old_ptxas(sum, add);
-  cute::warpgroup_arrive();
+  open_group();
 #pragma unroll
   for (int step = 0; step < Right::kDepth / 16; ++step) {
-    issue_step<Mma>(sum, add || step > 0, std::make_index_sequence<kColumns / 2>{}, left.descriptor(step),
-                    right.descriptor(step));
+    if (step < kHeld / 16) {
+      Mma::template issue<T, Right::kMajor>(sum, held.words + 4 * step, right.descriptor(step), add || step > 0);
+    } else {
+      Mma::template issue<T, kLeft, Right::kMajor>(sum, left.descriptor(step), right.descriptor(step), add || step > 0);
+    }
   }
-  cute::warpgroup_commit_batch();
+  close_group();
+}
+
+template <class T, int kColumns, class LeftTile, Major kLeft, class Right>
+__device__ __forceinline__ void multiply(Fragment<kColumns>& sum, Operand<LeftTile, kLeft> left, Right right,
+                                         bool add = false) {
+  PackedFragment<0> none;
+  multiply<T>(sum, none, left, right, add);
 }
 
 /// Adds only the terms from kBegin to kEnd of the sum, if those are given.
-template <class T, int kBegin = 0, int kEnd = 0, int kColumns, int kDepth, class Right>
-__device__ __forceinline__ void multiply(Fragment<kColumns>& sum, PackedFragment<kDepth>& left, Right right,
-                                         bool add = false) {
-  static_assert(kDepth == Right::kDepth, "the operands' inner sizes differ");
-  using Mma = typename Instruction<T, kColumns, gmma::Major::K, Right::kMajor>::FromRegisters;
+template <class T, int kBegin = 0, int kEnd = 0, int kColumns, int kDepth, class RightTile, Major kRight>
+__device__ __forceinline__ void multiply(Fragment<kColumns>& sum, PackedFragment<kDepth>& left,
+                                         Operand<RightTile, kRight> right, bool add = false) {
+  static_assert(kDepth == right.kDepth, "the operands' inner sizes differ");
   define_for_old_ptxas(sum, add);
-  cute::warpgroup_arrive();
+  open_group();
 #pragma unroll
   for (int step = kBegin / 16; step < (kEnd == 0 ? kDepth : kEnd) / 16; ++step) {
-    const uint32_t* w = left.words + 4 * step;
-    issue_step<Mma>(sum, add || step > kBegin / 16, std::make_index_sequence<kColumns / 2>{}, w[0], w[1], w[2], w[3],
-                    right.descriptor(step));
+    Instruction<kColumns>::template issue<T, kRight>(sum, left.words + 4 * step, right.descriptor(step),
+                                                     add || step > kBegin / 16);
   }
-  cute::warpgroup_commit_batch();
+  close_group();
 }
 
 /// Waits until at most kPending products are still running. `results` are those of the products that this ends.
 template <int kPending, class... Results>
 __device__ __forceinline__ void await_products(Results&... results) {
-  cute::warpgroup_wait<kPending>();
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(results), ...);
 }
 

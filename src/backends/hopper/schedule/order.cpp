@@ -22,9 +22,10 @@ int64_t enough_items(const Machine& machine) {
 }  // namespace
 
 ReachLimits reach_limits(const Params& params, HeadClass heads) {
+  if (heads.key_dim <= 64) return {looks_ahead_freely(params) ? 640 : 384, 0};
+  if (heads.key_dim < 128) return {heads.key_dim == 80 ? 256 : 1024, 4096};
   if (writers_take_turns(heads, variant_of(params))) return {4096, 4096};
-  if (heads.key_dim <= 64) return {looks_ahead_freely(params) ? 640 : 384, 1024};
-  if (heads.key_dim == 256) return {256, 512};
+  if (heads.value_dim > 128) return {256, 512};
   return {256, heads.key_dim == 128 ? 2048 : 4096};
 }
 
@@ -47,8 +48,12 @@ Summing summing_for(const Params& params) {
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine) {
   if (params.masked()) return 1;  // its tiles are split one by one
   const int64_t items = key_tiles(params, shape.keys) * params.keys.heads;
+  const int64_t steps = int64_t{params.group()} * ceil_div(typical_reach(params), shape.queries);
   for (int splits = 1; splits < params.group(); ++splits) {
-    if (params.group() % splits == 0 && items * splits >= enough_items(machine)) return splits;
+    if (params.group() % splits != 0 || items * splits < enough_items(machine)) continue;
+    // Items start as others end, and stop sharing the cache if that leaves them about three steps apart. But their sums
+    // should take no more room than the queries' do.
+    if (2 * steps <= int64_t{5} * machine.multiprocessors * splits || 4 * splits > params.group()) return splits;
   }
   return params.group();
 }
@@ -69,16 +74,20 @@ gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks
 // those in the cache and seldom waits. A section's width sets that lag.
 gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, Summing summing,
                        const Machine& machine) {
-  const int key_dim = head_class_of(params).key_dim;
+  const HeadClass heads = head_class_of(params);
   const int heads_per_item = params.group() / head_splits;
   const int steps_per_tile = heads_per_item * (looks_ahead_freely(params) ? 2 : 1);  // roughly, on average
   const int steps = heads_per_item * ceil_div(typical_reach(params), shape.queries);
-  // A part takes several of a small head's steps to arrive.
-  const int lag = key_dim <= 64 && summing == Summing::finished ? 4 : key_dim == 192 ? 2 : 1;
+  // A part takes several of a small head's steps to arrive, and more than one where each waits for the one before.
+  const bool finishes = summing == Summing::finished;
+  const double lag = finishes && heads.key_dim <= 64    ? 4
+                     : finishes && params.deterministic ? 2.5
+                     : heads == HeadClass{192, 128}     ? 2
+                                                        : 1;
   return {.over_keys = true,
           .tile_rows = shape.keys,
           .heads = params.keys.heads * head_splits,
-          .section_items = lag * machine.multiprocessors / steps_per_tile,
+          .section_items = static_cast<int>(lag * machine.multiprocessors) / steps_per_tile,
           .last_section_items = (steps <= 16 ? 1 : 2) * machine.multiprocessors,
           .bands = steps <= 32 ? 1 : 4};
 }

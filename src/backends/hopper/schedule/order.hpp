@@ -18,7 +18,7 @@ enum class Summing : std::uint8_t {
 
 Summing summing_for(const Params& params);
 
-/// The fewest items into which to split each key head's query heads, so that the GPU can be filled.
+/// The fewest items into which to split each key head's query heads, so that they fill the GPU and share its cache.
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine);
 
 /// A dense problem with at most one item for each of the `blocks` gets no table, and so needs no workspace.

@@ -155,6 +155,12 @@ CLEARHEAD_HOST_DEVICE Step key_step(const WorkItem& item, int tile, int tile_key
   return {tile, item.head, 0, hiding_flags(item, tile) | (tile == item.streamed.begin ? Step::kLast : 0U)};
 }
 
+/// When to ask for the next item, whose claim takes several steps beside the products. True for one of an item's
+/// key_steps: the third from the end, or the first if there are fewer.
+CLEARHEAD_HOST_DEVICE bool nears_end(const WorkItem& item, const Step& step) {
+  return item.streamed.empty() || step.tile == lesser(item.streamed.begin + 2, item.streamed.end - 1);
+}
+
 /// The backward's steps without a mask: query tiles from last to first, for each of the item's query heads.
 struct QuerySteps {
   const WorkItem& item;

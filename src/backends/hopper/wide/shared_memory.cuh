@@ -57,12 +57,12 @@ struct Shared {
 
   // Panels as operands. One sum gives each descriptor, since instructions between short products leave gaps.
 
-  __device__ __forceinline__ Operand<Panel, gmma::Major::K> rows(int panel) const {
+  __device__ __forceinline__ Operand<Panel, Major::K> rows(int panel) const {
     return {descriptor_start(panels) + panel * (kPanelBytes / 16)};
   }
 
   template <class Tile = Panel>
-  __device__ __forceinline__ Operand<Tile, gmma::Major::MN> columns(int panel) const {
+  __device__ __forceinline__ Operand<Tile, Major::MN> columns(int panel) const {
     return {rows(panel).start};
   }
 };

@@ -1,5 +1,5 @@
-// The backward's computing warpgroups for the widest heads, where one gradient fills a warpgroup's registers.
-// The first rebuilds the probabilities and sums grad_v; the second takes them from it and sums grad_k.
+// The backward's computing warpgroups for values of more than 128 columns, where a warpgroup has registers for only one
+// gradient. The first rebuilds the probabilities and sums grad_v; the second takes them from it and sums grad_k.
 #pragma once
 
 #include "backends/hopper/backward/scores.cuh"
@@ -8,9 +8,9 @@
 namespace clearhead::detail::hopper {
 
 template <class Shared>
-class Heads256 {
+class WideHeads {
  public:
-  __device__ __forceinline__ Heads256(Shared& shared, const BackwardArguments& arguments, int group)
+  __device__ __forceinline__ WideHeads(Shared& shared, const BackwardArguments& arguments, int group)
       : shared_(shared), arguments_(arguments), scores_{shared, arguments, 0}, sender_(shared, arguments, group) {}
 
   /// Works on a step's query gradient one step late, by when the other warpgroup has made its score gradients.
@@ -21,18 +21,24 @@ class Heads256 {
       uint32_t key_words[2];
       scores_.draw_key_words(key_words, shared_.items[n]);
       uint32_t flags = 0;
-      shared_.k_ring(n).wait(n);
+      Held<Shared::kKeyDim> held_k;
+      Packed kept;
+      take(held_k, shared_.k(n), shared_.k_ring(n), n);
       for (bool add = false; !agreed(flags & Step::kLast); add = true, ++step) {
         const uint32_t previous_flags = flags;
         typename BackwardScores<Shared>::Early early;
         Scores weights;
-        Packed kept;
         shared_.q_ring.wait(step);
         scores_.read_flags(early, step);
         flags = early.flags;
-        multiply<T>(weights, rows_of(shared_.k(n)), rows_of(shared_.q_of(step)));
+        multiply<T>(weights, held_k, rows_of(shared_.k(n)), rows_of(shared_.q_of(step)));
         scores_.read_visible(early, step);
+        if constexpr (kRunsOn) {
+          await_products<1>(grad_v, kept);
+          if (add) shared_.grad_out_ring.release(step - 1);
+        }
         await_products<0>(weights);
+        if (kReleasesAtLastStep && agreed(flags & Step::kLast)) shared_.k_ring(n).release(n);
         scores_.rebuild(weights, kept, n, step, early, key_words);
         shared_.q_ring.release(step);
 
@@ -44,9 +50,15 @@ class Heads256 {
         filled.warp_arrives();
         shared_.grad_out_ring.wait(step);
         multiply<T>(grad_v, kept, columns_of(shared_.grad_out_of(step)), add);
+        if constexpr (!kRunsOn) {
+          await_products<0>(grad_v, kept);
+          shared_.grad_out_ring.release(step);
+          if (add) send_grad_q<0>(n, step - 1, previous_flags);
+        }
+      }
+      if constexpr (kRunsOn) {
         await_products<0>(grad_v, kept);
-        shared_.grad_out_ring.release(step);
-        if (add) send_grad_q<0>(n, step - 1, previous_flags);
+        shared_.grad_out_ring.release(step - 1);
       }
       sender_.send_key_side(n, grad_v, arguments_.keep_scale);
       send_grad_q<0>(n, step - 1, flags);
@@ -59,18 +71,24 @@ class Heads256 {
     for (uint32_t n = 0; shared_.items.wait(n); ++n) {
       Fragment<Shared::kKeyDim> grad_k;
       uint32_t flags = 0;
-      shared_.v_ring(n).wait(n);
-      shared_.k_ring(n).wait(n);
+      Held<Shared::kValueDim> held_v;
+      Packed grad_scores;
+      take(held_v, shared_.v(n), shared_.v_ring(n), n);
+      if constexpr (Shared::kSumsQueries) shared_.k_ring(n).wait(n);
       for (bool add = false; !agreed(flags & Step::kLast); add = true, ++step) {
         Scores grad_weights;
         Scores weights;
-        Packed grad_scores;
         shared_.grad_out_ring.wait(step);
-        multiply<T>(grad_weights, rows_of(shared_.v(n)), rows_of(shared_.grad_out_of(step)));
+        multiply<T>(grad_weights, held_v, rows_of(shared_.v(n)), rows_of(shared_.grad_out_of(step)));
+        if constexpr (kRunsOn) {
+          await_products<1>(grad_k, grad_scores);
+          if (add) shared_.q_ring.release(step - 1);
+        }
         shared_.q_ring.wait(step);
         flags = shared_.notes_of(step).step.flags;
         await_products<0>(grad_weights);
         shared_.grad_out_ring.release(step);
+        if (kReleasesAtLastStep && agreed(flags & Step::kLast)) shared_.v_ring(n).release(n);
 
         shared_.weights_ring.wait(step);
 #pragma unroll
@@ -89,12 +107,18 @@ class Heads256 {
         }
         multiply<T>(grad_k, grad_scores, columns_of(shared_.q_of(step)), add);
         if constexpr (Shared::kSumsQueries) scores_.announce(step);
-        await_products<0>(grad_k, grad_scores);
-        shared_.q_ring.release(step);
-
-        if (agreed(flags & Step::kLast)) sender_.send_key_side(n, grad_k, arguments_.scale * arguments_.keep_scale);
-        send_grad_q<1>(n, step, flags);
+        if constexpr (!kRunsOn) {
+          await_products<0>(grad_k, grad_scores);
+          shared_.q_ring.release(step);
+          if (!agreed(flags & Step::kLast)) send_grad_q<1>(n, step, flags);
+        }
       }
+      if constexpr (kRunsOn) {
+        await_products<0>(grad_k, grad_scores);
+        shared_.q_ring.release(step - 1);
+      }
+      sender_.send_key_side(n, grad_k, arguments_.scale * arguments_.keep_scale);
+      send_grad_q<1>(n, step - 1, flags);
       release_item(n);
     }
   }
@@ -103,6 +127,24 @@ class Heads256 {
   using T = typename Shared::T;
   using Scores = Fragment<Shared::kQueries>;
   using Packed = PackedFragment<Shared::kQueries>;
+
+  /// The columns of its keys or values for which a warpgroup has registers.
+  template <int kColumns>
+  using Held = PackedFragment < Shared::kSumsQueries ? 0 : kColumns<256 ? kColumns : 64>;
+
+  /// Whether a step's last product runs on while the next step starts.
+  static constexpr bool kRunsOn = !Shared::kSumsQueries;
+
+  // Without the query gradient, one warpgroup reads the keys and the other the values, for the first product alone.
+  static constexpr bool kReleasesAtOnce = !Shared::kSumsQueries && Shared::kKeyDim < 256;
+  static constexpr bool kReleasesAtLastStep = !Shared::kSumsQueries && !kReleasesAtOnce;
+
+  template <class Tile>
+  __device__ __forceinline__ static void take(Held<Tile::kColumns>& held, Tile& tile, Ring<1>& ring, uint32_t n) {
+    ring.wait(n);
+    hold(held, tile, 0);
+    if constexpr (kReleasesAtOnce) ring.release(n);
+  }
 
   template <int kGroup>
   __device__ __forceinline__ void send_grad_q(uint32_t n, uint32_t step, uint32_t flags) {
@@ -122,8 +164,10 @@ class Heads256 {
   }
 
   __device__ __forceinline__ void release_item(uint32_t n) {
-    shared_.k_ring(n).release(n);
-    shared_.v_ring(n).release(n);
+    if constexpr (Shared::kSumsQueries) {
+      shared_.k_ring(n).release(n);
+      shared_.v_ring(n).release(n);
+    }
     shared_.items.release(n);
   }
 

@@ -1,4 +1,4 @@
-// The backward's computing warpgroups for head size 128. Each owns 64 of the tile's keys and keeps their
+// The backward's computing warpgroups for head sizes from 80 to 128. Each owns 64 of the tile's keys and keeps their
 // gradients in registers. The loop is ordered so that arithmetic always has one of its own products running beside it.
 #pragma once
 
@@ -8,11 +8,15 @@
 namespace clearhead::detail::hopper {
 
 template <class Shared>
-__device__ __forceinline__ void compute_heads_128(Shared& shared, const BackwardArguments& arguments, int group) {
+__device__ __forceinline__ void compute_heads_up_to_128(Shared& shared, const BackwardArguments& arguments, int group) {
   using T = typename Shared::T;
   constexpr int kDim = Shared::kKeyDim;
   // Half of grad_v's product runs while grad_q is sent. The general variant lacks the registers for that.
   constexpr bool kSplitsGradV = !Shared::kGeneral;
+  // The registers that narrower gradients leave hold keys and values.
+  constexpr int kHeldKeys = kDim < 128 ? kDim : 0;
+  constexpr int kHeldValues = kDim == 96 ? 32 : kHeldKeys;
+  using QueryHalf = Fragment<Shared::kPanelWidth>;
 
   const int first_key = group * kGroupRows;
   const BackwardScores<Shared> scores{shared, arguments, first_key};
@@ -25,6 +29,8 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
     Fragment<Shared::kQueries> weights;
     PackedFragment<Shared::kQueries> kept;
     PackedFragment<Shared::kQueries> grad_scores;
+    PackedFragment<kHeldKeys> held_k;
+    PackedFragment<kHeldValues> held_v;
     uint32_t key_words[2];
     typename BackwardScores<Shared>::Early early;
 
@@ -32,10 +38,10 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
       shared.q_ring.wait(of_step);
       scores.read_flags(early, of_step);
       scores.read_offsets(early, of_step);
-      multiply<T>(weights, rows_of(shared.k(n), first_key), rows_of(shared.q_of(of_step)));
+      multiply<T>(weights, held_k, rows_of(shared.k(n), first_key), rows_of(shared.q_of(of_step)));
       scores.read_visible(early, of_step);
     };
-    const auto start_grad_q = [&](Fragment<kPanelColumns>& grad_q) {
+    const auto start_grad_q = [&](QueryHalf& grad_q) {
       // This also shows that none still reads the buffer of the step before.
       shared.grad_scores_ring.wait(step);
       multiply<T>(grad_q, columns_of(shared.grad_scores_of(step)), columns_of(shared.k(n), group));
@@ -43,17 +49,19 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
 
     scores.draw_key_words(key_words, shared.items[n]);
     shared.k_ring(n).wait(n);
+    hold(held_k, shared.k(n), first_key);
     start_scores(step);
     await_products<0>(weights);
     scores.rebuild(weights, kept, n, step, early, key_words);
     shared.v_ring(n).wait(n);
+    hold(held_v, shared.v(n), first_key);
 
     if constexpr (kSplitsGradV) multiply<T, 0, 32>(grad_v, kept, columns_of(shared.grad_out_of(step)));
     Delivery delivery;
     for (bool add = false;; add = true, ++step) {
       Fragment<Shared::kQueries> grad_weights;
       const auto deltas = scores.read_deltas(step);
-      multiply<T>(grad_weights, rows_of(shared.v(n), first_key), rows_of(shared.grad_out_of(step)));
+      multiply<T>(grad_weights, held_v, rows_of(shared.v(n), first_key), rows_of(shared.grad_out_of(step)));
       multiply<T, kSplitsGradV ? 32 : 0>(grad_v, kept, columns_of(shared.grad_out_of(step)), kSplitsGradV || add);
       const bool last = agreed(early.flags & Step::kLast);
       delivery = Delivery::of(early.flags);
@@ -67,7 +75,7 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
       await_products<1>(grad_v, kept);
       if (last) break;
 
-      Fragment<kPanelColumns> grad_q;
+      QueryHalf grad_q;
       start_scores(step + 1);
       await_products<1>(grad_k, grad_scores);
       shared.q_ring.release(step);
@@ -80,10 +88,11 @@ __device__ __forceinline__ void compute_heads_128(Shared& shared, const Backward
       sender.send_query_panel(grad_q, delivery);
     }
 
+    if (!Shared::kGeneral && delivery.finishes) sender.skip_slot();
     sender.send_key_side(n, grad_v, arguments.keep_scale);
     await_products<0>(grad_k, grad_scores);
     shared.q_ring.release(step);
-    Fragment<kPanelColumns> grad_q;
+    QueryHalf grad_q;
     start_grad_q(grad_q);
     await_products<0>(grad_q);
     shared.k_ring(n).release(n);

@@ -1,6 +1,6 @@
-// The query gradient in a kernel of its own, for the widest heads. Summing it over key tiles would be bound by the L2
-// cache's rate of additions, so it is faster to compute the scores a second time. A persistent block takes one tile of
-// queries after another, and each of its two computing warpgroups keeps the gradient of 64 in registers.
+// The query gradient in a kernel of its own, for values of over 128 columns. Summing it over key tiles would be bound
+// by the L2 cache's rate of additions, so it is faster to compute the scores a second time. A persistent block takes
+// one tile of queries after another, and each of its two computing warpgroups keeps the gradient of 64 in registers.
 #pragma once
 
 #include "backends/hopper/key_notes.cuh"
@@ -18,19 +18,31 @@ struct QueryGradient {
   static constexpr int kComputeWarps = kQueries / kWarpRows;
   static constexpr int kThreads = 128 + 32 * kComputeWarps;
   static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kStreamed = kDim < 256 ? 4 : 3;                            // what fits in shared memory
+  static constexpr int kHeldColumns = kDim == 160 ? 160 : kDim == 192 ? 128 : 0;  // of grad_out: what fits in registers
+
+  /// Then the exponentials run beside a product. With fewer tiles in flight, the values have to make room sooner.
+  static constexpr bool kScoresFirst = kStreamed > 3;
+
+  /// With room for that, the next queries need not wait until the gradient has left.
+  static constexpr bool kStagesApart = kDim < 256;
+  using Staged = SharedTile<kWarpRows, 2 * kPanelColumns>;
 
   struct Shared {
-    SharedTile<kQueries, kDim> q;  // and at last their gradient
+    SharedTile<kQueries, kDim> q;  // and at last their gradient, unless kStagesApart
     SharedTile<kQueries, kDim> grad_out;
-    SharedTile<kKeys, kDim> streamed[3];  // each step's values, then its keys
-    KeyNotes<kKeys> notes[4];
+    SharedTile<kKeys, kDim> streamed[kStreamed];  // each step's values, then its keys
+    Optional<kStagesApart, Staged> staged[kComputeWarps];
+    KeyNotes<kKeys, kVariant> notes[4];
     ItemQueue items;
     KeyStepQueue<kVariant> steps;
     Ring<1> q_ring;
     Ring<1> grad_out_ring;
-    Ring<3> streamed_ring;
+    Ring<kStreamed> streamed_ring;
 
     __device__ __forceinline__ auto& streamed_at(uint32_t entry) { return streamed[streamed_ring.slot(entry)]; }
+    __device__ __forceinline__ auto& k_of(uint32_t step) { return streamed_at(2 * step + 1); }
+    __device__ __forceinline__ auto& v_of(uint32_t step) { return streamed_at(2 * step); }
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
 
@@ -142,10 +154,13 @@ struct QueryGradient {
       const WorkItem& item = shared.items[n];
       const RowValues rows = read_row_values(item, warp);
       Fragment<kDim> grad_q;
+      PackedFragment<kHeldColumns> held;
       shared.grad_out_ring.wait(n);
+      hold(held, shared.grad_out, group * kGroupRows);
+      if constexpr (kHeldColumns == kDim) shared.grad_out_ring.release(n);
 
       for (bool add = false, last = false; !last; add = true, ++step) {
-        const KeyNotes<kKeys>& notes = shared.notes[step % 4];
+        const KeyNotes<kKeys, kVariant>& notes = shared.notes[step % 4];
         Fragment<kKeys> grad_weights;
         Fragment<kKeys> scores;
         PackedFragment<kKeys> grad_scores;
@@ -153,15 +168,27 @@ struct QueryGradient {
         const uint32_t flags = notes.step.flags;
         VisibleBits<kKeys> visible;
         if (takes_masks(kVariant)) visible.template read<kQueries / kGroupRows>(arguments.mask, step, flags);
-        multiply<T>(grad_weights, rows_of(shared.grad_out, group * kGroupRows), rows_of(shared.streamed_at(2 * step)));
+        last = agreed(flags & Step::kLast);
+        const auto start_grad_weights = [&] {
+          multiply<T>(grad_weights, held, rows_of(shared.grad_out, group * kGroupRows), rows_of(shared.v_of(step)));
+        };
+        const auto release_values = [&] {
+          shared.streamed_ring.release(2 * step);
+          if (kHeldColumns < kDim && last) shared.grad_out_ring.release(n);
+        };
+        if constexpr (!kScoresFirst) start_grad_weights();
         if (!add) shared.q_ring.wait(n);
         shared.streamed_ring.wait(2 * step + 1);
-        multiply<T>(scores, rows_of(shared.q, group * kGroupRows), rows_of(shared.streamed_at(2 * step + 1)));
-        await_products<1>(grad_weights);
-        shared.streamed_ring.release(2 * step);
-        last = agreed(flags & Step::kLast);
-        if (last) shared.grad_out_ring.release(n);
-        await_products<0>(scores);
+        multiply<T>(scores, rows_of(shared.q, group * kGroupRows), rows_of(shared.k_of(step)));
+        if constexpr (kScoresFirst) {
+          start_grad_weights();
+          await_products<1>(scores);
+        } else {
+          await_products<1>(grad_weights);
+          release_values();
+          await_products<0>(scores);
+        }
+        if (kStagesApart && last) shared.q_ring.release(n);
 
         float factor = arguments.score_unit * kLog2E;
         if (agreed((flags & Step::kCut) != 0 || rows.huge_rows != 0)) {
@@ -176,17 +203,29 @@ struct QueryGradient {
           hide_edges<false>(scores, Edges::of(flags), {kQueries, kKeys}, group * kGroupRows);
         }
         if (takes_masks(kVariant) && agreed(flags & Step::kMasked)) visible.hide(scores);
-        differentiate(grad_scores, scores, factor, grad_weights, rows, notes);
-        multiply<T>(grad_q, grad_scores, columns_of(shared.streamed_at(2 * step + 1)), add);
+#pragma unroll
+        for (int i = 0; i < scores.kSize; ++i) scores[i] = exp2f(fmaf(scores[i], factor, -rows.offset[half(i)]));
+        if constexpr (kScoresFirst) {
+          pin(scores);
+          await_products<0>(grad_weights);
+          release_values();
+        }
+        differentiate(grad_scores, scores, grad_weights, rows, notes);
+        multiply<T>(grad_q, grad_scores, columns_of(shared.k_of(step)), add);
         await_products<0>(grad_q, grad_scores);
         shared.streamed_ring.release(2 * step + 1);
       }
 
-      sync_warpgroup(group);
-      store(grad_q, item, warp);
-      shared.q_ring.release(n);
+      if constexpr (kStagesApart) {
+        store_apart(grad_q, item, warp);
+      } else {
+        sync_warpgroup(group);
+        store_over_queries(grad_q, item, warp);
+        shared.q_ring.release(n);
+      }
       shared.items.release(n);
     }
+    if (elected()) await_stores_read();
   }
 
   /// The clamp keeps a probability at most 1 even if this product was rounded unlike the forward's.
@@ -208,9 +247,9 @@ struct QueryGradient {
   }
 
   /// The gradient of the dot products, short of the factor scale * keep_scale.
-  __device__ __forceinline__ void differentiate(PackedFragment<kKeys>& grad_scores, Fragment<kKeys>& scores,
-                                                float factor, const Fragment<kKeys>& grad_weights,
-                                                const RowValues& rows, const KeyNotes<kKeys>& notes) const {
+  __device__ __forceinline__ void differentiate(PackedFragment<kKeys>& grad_scores, Fragment<kKeys>& weights,
+                                                const Fragment<kKeys>& grad_weights, const RowValues& rows,
+                                                const KeyNotes<kKeys, kVariant>& notes) const {
 #pragma unroll
     for (int block = 0; block < kKeys / kBlockColumns; ++block) {
       Four<uint32_t> key_words{};
@@ -219,16 +258,32 @@ struct QueryGradient {
       for (int i = 8 * block; i < 8 * block + 8; ++i) {
         const bool kept = !drops<kVariant>(arguments) ||
                           arguments.dropout.keeps(rows.dropout_word[half(i)], for_element(key_words, i));
-        const float probability = exp2f(fmaf(scores[i], factor, -rows.offset[half(i)]));
-        scores[i] = probability * ((kept ? grad_weights[i] : 0) - rows.delta[half(i)]);
+        weights[i] *= (kept ? grad_weights[i] : 0) - rows.delta[half(i)];
       }
     }
-    pack<T>(grad_scores, scores);
+    pack<T>(grad_scores, weights);
     pin(grad_scores);
   }
 
+  __device__ __forceinline__ void store_apart(const Fragment<kDim>& grad_q, const WorkItem& item, int warp) const {
+    const float factor = arguments.scale * arguments.keep_scale;
+#pragma unroll
+    for (int first = 0; first < kDim; first += Staged::kColumns) {
+      if (elected()) await_stores_read();
+      __syncwarp();
+      store_scaled<T>(shared.staged[warp], 0, grad_q, first, factor, factor);
+      publish_shared_stores();
+      __syncwarp();
+      if (elected()) {
+        store_tile(shared.staged[warp], query_place(arguments.grad_q, item).moved(warp * kWarpRows, 0), first);
+        ptx::cp_async_bulk_commit_group();
+      }
+    }
+  }
+
   /// Each warp stages its own rows where their queries were.
-  __device__ __forceinline__ void store(const Fragment<kDim>& grad_q, const WorkItem& item, int warp) const {
+  __device__ __forceinline__ void store_over_queries(const Fragment<kDim>& grad_q, const WorkItem& item,
+                                                     int warp) const {
     const float factor = arguments.scale * arguments.keep_scale;
     store_scaled<T>(shared.q, warp * kWarpRows, grad_q, 0, factor, factor);
     publish_shared_stores();
