@@ -1,4 +1,5 @@
 add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp schedule/mask_plan.cpp passes.cpp
+                                    schedule/packed_lists.cu
                                     schedule/pool_bits.cu prepare.cu backward/round_sums.cu
                                     tangents/general.cu tangents/passes.cpp tangents/plain.cu tensor_map.cpp)
 target_sources(clearhead_hopper PRIVATE wide/collect.cu wide/families.cpp wide/kernels.cu wide/list_work.cu

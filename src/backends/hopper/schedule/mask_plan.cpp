@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/hopper/schedule/order.hpp"
+#include "backends/hopper/schedule/packed_lists.hpp"
 #include "backends/hopper/schedule/plan_mask.hpp"
 #include "backends/hopper/schedule/pool_bits.hpp"
 #include "backends/hopper/schedule/reach_limits.hpp"
@@ -44,6 +45,7 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
       static_cast<int>(std::min({room, count * plan.tiles.lines(!over_keys).numbers.tiles, int64_t{kMaxRows}}));
   plan.pool = workspace.take<uint32_t>(int64_t{plan.pool_tiles} * squares * MaskPlan::kSquareWords);
   plan.first_pooled = workspace.take<int>(count * lines.words);
+  if (params.mask_lists.given()) plan.tiles.booleans = place_packed_lists(params, lines.sharing_heads, workspace);
 
   // Those limits are for a problem's typical row, whose longest rows have twice as many parts.
   plan.most_finished_parts = 2 * reach_limits(params, head_class_of(params)).finished_up_to / shape.keys;
@@ -51,9 +53,16 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
 }
 
 void plan_mask(const Params& params, const MaskPlan& plan, const Launch& launch) {
-  gpu::classify_tiles(params, plan.tiles, launch);
+  Params planned = params;
+  const bool packs = params.mask_lists.given() && plan.tiles.booleans.words != nullptr;
+  if (packs) {
+    pack_lists(params, plan.tiles, launch);
+    planned.mask_lists = {};  // without lists, both readers take the booleans
+  }
+  gpu::classify_tiles(planned, plan.tiles, launch);
   gpu::order_masked_work(params, plan.tiles, plan.work, launch);
-  pool_bits(params, plan, launch);
+  if (packs) planned.mask.data = plan.tiles.booleans.words;  // pool_bits skips a problem without a mask
+  pool_bits(planned, plan, launch);
 }
 
 }  // namespace clearhead::detail::hopper
