@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 #include <vector>
 
@@ -57,12 +58,24 @@ TEST_F(Covers, FollowRanges) {
     const MaskLists lists{.ranges = ends.data(), .entries = static_cast<int>(ends.size() / 2)};
     const MaskView view(lists, 0, kSequence, 0);
     gpu::TileCover cover = any_word();
-    gpu::cover_by_ranges(cover, lists, view, 0);
+    gpu::cover_by_ranges(cover, lists, view, 0, kLength);
     expect_cover(cover, view.bounds_of(0), lists.entries == 1, [&](int query) {
       bool seen = false;
       for (size_t at = 0; at < ends.size(); at += 2) seen |= ends[at] <= query && query < ends[at + 1];
       return seen;
     });
+  }
+}
+
+TEST_F(Covers, LeaveTheLastTileWholeIfAllItsQueriesSee) {
+  constexpr int kQueries = 300;
+  for (const int end : {kQueries - 1, kQueries, kQueries + 1}) {
+    const std::vector<int> ends{100, end};
+    const MaskLists lists{.ranges = ends.data(), .entries = 1};
+    gpu::TileCover cover{0, 7};
+    gpu::cover_by_ranges(cover, lists, MaskView(lists, 0, kSequence, 0), 0, kQueries);
+    expect_cover(cover, {100, kMaxRows}, true,
+                 [&](int query) { return query >= 100 && std::min(query, kQueries - 1) < end; });
   }
 }
 

@@ -1,13 +1,18 @@
 #include "backends/gpu/launch.hpp"
+#include "backends/gpu/line_place.cuh"
 #include "backends/gpu/mask_tiles.hpp"
 #include "backends/gpu/tile_cover.hpp"
 #include "backends/gpu/warp.cuh"
+#include "backends/mma/instructions.cuh"
 
 namespace clearhead::detail::gpu {
 namespace {
 
 constexpr int kPackingThreads = 256;
 constexpr int kMembers = MaskLists::kPatternSize;
+
+/// A word of ranges takes far less time than a block's start, so a block takes several.
+constexpr int kRangeWordsInSlice = 8;
 
 /// The sizes of PackedBooleans: 1 along each dimension that the mask broadcasts.
 struct PackedShape {
@@ -65,7 +70,8 @@ struct ClassifyingJob {
   Params params;
   MaskTiles tiles;
   int heads;            // of the mask
-  int slices;           // blocks that share a line
+  uint32_t lines = 0;   // of all heads
+  int slices = 1;       // blocks that share a line
   int member_step = 1;  // queries that have the same list need only one thread
 
   /// Whether a block takes a tile of keys. Ranges are listed by key, and all else by query.
@@ -108,18 +114,14 @@ __global__ void __launch_bounds__(kMembers) classify(const __grid_constant__ Cla
   const bool by_key = job.by_key();
   const TileLines& own = job.tiles.lines(by_key);
   const TileLines& other = job.tiles.lines(!by_key);
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-  const int number = blockIdx.x / job.heads;
+  mma::await_previous_kernel();
+  const int slice = blockIdx.x / job.lines;
+  const int number = blockIdx.x % job.lines / job.heads;
   const int head = blockIdx.x % job.heads * own.sharing_heads;
-  const int index = own.numbers.sequence_with(number, params, by_key ? params.keys : params.queries);
-  if (!lengths_valid(params, index)) return;
-  const Sequence sequence = sequence_of(params, index);
-  const Extent& extent = by_key ? sequence.keys : sequence.queries;
-  const Extent& across = by_key ? sequence.queries : sequence.keys;
-  const int tile = number - own.numbers.first_of(index, extent.start);
-  if (tile < 0 || tile >= ceil_div(extent.length, own.numbers.rows())) return;
+  const auto [index, sequence, tile, used] = place_of_line(params, own.numbers, by_key, number);
+  if (!used) return;
+  const Extent extent = by_key ? Extent{sequence.keys} : Extent{sequence.queries};
+  const Extent across = by_key ? Extent{sequence.queries} : Extent{sequence.keys};
 
   const Range members = rows_of_tile(tile, own.numbers.rows());
   const int member = lesser(members.begin + thread_index() * job.member_step, lesser(members.end, extent.length) - 1);
@@ -134,10 +136,10 @@ __global__ void __launch_bounds__(kMembers) classify(const __grid_constant__ Cla
 
   const Range tiles = reach.tiles(other.numbers.rows());
   const Range words = tiles.tiles(kTilesPerWord);
-  for (int word = words.begin + blockIdx.y; word < words.end; word += job.slices) {
+  for (int word = words.begin + slice; word < words.end; word += job.slices) {
     TileCover cover{word * kTilesPerWord, __ffs(other.numbers.rows()) - 1};
     if (by_key) {
-      cover_by_ranges(cover, params.mask_lists, view, member);
+      cover_by_ranges(cover, params.mask_lists, view, member, across.length);
     } else if (params.mask_lists.given()) {
       cover_by_blocks(cover, view, member);
     } else {
@@ -191,9 +193,10 @@ MaskTiles place_mask_tiles(const Params& params, TileShape shape, LineDetail of_
 }
 
 void classify_tiles(const Params& params, const MaskTiles& tiles, const Launch& launch) {
-  if (tiles.zeroed_bytes == 0) return;
-  const auto stream = static_cast<cudaStream_t>(launch.stream);
-  check(cudaMemsetAsync(tiles.zeroed, 0, tiles.zeroed_bytes, stream), "clearing the mask's tiles");
+  if (tiles.zeroed_bytes != 0) {
+    check(cudaMemsetAsync(tiles.zeroed, 0, tiles.zeroed_bytes, static_cast<cudaStream_t>(launch.stream)),
+          "clearing the mask's tiles");
+  }
   if (tiles.of_queries.numbers.count == 0 || tiles.of_keys.numbers.count == 0) return;
 
   const int64_t enough_blocks = int64_t{16} * launch.machine.multiprocessors;
@@ -206,17 +209,19 @@ void classify_tiles(const Params& params, const MaskTiles& tiles, const Launch& 
                   "packing the mask");
   }
 
-  ClassifyingJob job{params, tiles, params.queries.heads / tiles.of_queries.sharing_heads, 1};
+  ClassifyingJob job{params, tiles, params.queries.heads / tiles.of_queries.sharing_heads};
   const int64_t lines = int64_t{tiles.lines(job.by_key()).numbers.count} * job.heads;
   const int words = ceil_div(tiles.lines(!job.by_key()).numbers.tiles, kTilesPerWord);
   const int members = tiles.lines(job.by_key()).numbers.rows();
   const MaskLists& lists = params.mask_lists;
   if (lists.blocks != nullptr && lists.cuts == nullptr) job.member_step = lesser(lists.block_queries, members);
   const int threads = round_up(ceil_div(members - 1, job.member_step) + 1, kWarpSize);
+  const int most_slices = job.by_key() ? ceil_div(words, kRangeWordsInSlice) : words;
   job.slices =
-      static_cast<int>(lesser<int64_t>(greater<int64_t>(enough_blocks * kMembers / threads / lines, 1), words));
-  classify<<<dim3(static_cast<unsigned>(lines), job.slices), threads, 0, stream>>>(job);
-  check(cudaGetLastError(), "classifying the mask's tiles");
+      static_cast<int>(lesser<int64_t>(greater<int64_t>(enough_blocks * kMembers / threads / lines, 1), most_slices));
+  job.lines = static_cast<uint32_t>(lines);
+  launch_kernel(reinterpret_cast<const void*>(classify), {lines * job.slices, threads, 0, /*early=*/true}, job, launch,
+                "classifying the mask's tiles");
 }
 
 }  // namespace clearhead::detail::gpu

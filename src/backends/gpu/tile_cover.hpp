@@ -38,9 +38,14 @@ struct TileCover {
   }
 };
 
-/// Ranges that meet inside a tile leave it cut, which costs a little time and changes no result.
-CLEARHEAD_HOST_DEVICE void cover_by_ranges(TileCover& cover, const MaskLists& lists, const MaskView& view, int key) {
-  for (int entry = 0; entry < lists.entries; ++entry) cover.add(view.range_of(key, entry));
+/// Ranges that meet inside a tile leave it cut, which costs a little time and changes no result. One that holds the
+/// last of the sequence's `queries` also covers the rest of that tile.
+CLEARHEAD_HOST_DEVICE void cover_by_ranges(TileCover& cover, const MaskLists& lists, const MaskView& view, int key,
+                                           int queries) {
+  for (int entry = 0; entry < lists.entries; ++entry) {
+    const Range seen = view.range_of(key, entry);
+    cover.add({seen.begin, seen.contains(queries - 1) ? kMaxRows : seen.end});
+  }
 }
 
 CLEARHEAD_HOST_DEVICE void cover_by_blocks(TileCover& cover, const MaskView& view, int query) {

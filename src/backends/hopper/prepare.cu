@@ -1,6 +1,7 @@
 #include "backends/gpu/launch.hpp"
 #include "backends/gpu/unused_rows.cuh"
 #include "backends/gpu/warp_list.cuh"
+#include "backends/gpu/warp_search.cuh"
 #include "backends/gpu/work_list.cuh"
 #include "backends/hopper/backward/query_blocks.cuh"
 #include "backends/hopper/prepare.hpp"
@@ -141,20 +142,6 @@ __device__ void write_places(const BackwardJob& job) {
   }
 }
 
-/// last_index_where for a whole warp, in a fifth of the steps.
-template <class Condition>
-__device__ int search_together(int count, Condition holds) {
-  int low = 0;
-  while (count > 1) {
-    const int stride = ceil_div(count, 32);
-    const int offset = lane_index() * stride;
-    const int passed = stride * __popc(__ballot_sync(kWholeWarp, offset > 0 && offset < count && holds(low + offset)));
-    low += passed;
-    count = lesser(stride, count - passed);
-  }
-  return low;
-}
-
 /// The queries of a QueryBlock.
 struct BlockRows {
   BlockPlace place;  // with no rows if the number is unused
@@ -166,7 +153,7 @@ __device__ BlockRows find_rows(const BackwardJob& job, int number) {
   return gpu::read_lengths(job.params, [&](const Params& params) {
     const TileNumbers<kBlockColumns>& numbers = job.blocks.numbers;
     const int index = numbers.sequence_with(number, params, params.queries,
-                                            [](int count, auto holds) { return search_together(count, holds); });
+                                            [](int count, auto holds) { return gpu::search_together(count, holds); });
     const Sequence sequence = sequence_of(params, index);
     const int first = (number - numbers.first_of(index, sequence.queries.start)) * kBlockColumns;
     const bool used = lengths_valid(params, index) && first >= 0 && first < sequence.queries.length;

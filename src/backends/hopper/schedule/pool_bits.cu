@@ -1,4 +1,5 @@
 #include "backends/gpu/launch.hpp"
+#include "backends/gpu/line_place.cuh"
 #include "backends/hopper/schedule/pool_bits.hpp"
 #include "backends/hopper/schedule/visible_bits.cuh"
 
@@ -22,14 +23,10 @@ __device__ void pool_line(const Job& job, int number, int head, int slice) {
   const bool over_keys = plan.work.over_keys;
   const gpu::TileLines& lines = plan.tiles.lines(over_keys);
   const gpu::TileLine line = lines.at(number, head);
-  const Range words = line.summary->span().tiles(gpu::kTilesPerWord);
-  if (words.empty()) return;
-  const int index = lines.numbers.sequence_with(number, params, over_keys ? params.keys : params.queries);
-  if (!lengths_valid(params, index)) return;
-  const Sequence sequence = sequence_of(params, index);
-  const Extent& extent = over_keys ? sequence.keys : sequence.queries;
-  const int tile = number - lines.numbers.first_of(index, extent.start);
-  if (tile < 0 || tile >= ceil_div(extent.length, lines.numbers.rows())) return;  // under invalid starts
+  const gpu::LineSummary summary = *line.summary;
+  const auto [index, sequence, tile, used] = gpu::place_of_line(params, lines.numbers, over_keys, number);
+  if (!used) return;
+  const Range words = summary.span().tiles(gpu::kTilesPerWord);
   const TileShape shape{plan.tiles.of_queries.numbers.rows(), plan.tiles.of_keys.numbers.rows()};
   CutTile cut{params, plan.tiles.booleans, index, sequence, head, shape, over_keys, tile, 0};
 
@@ -43,7 +40,7 @@ __device__ void pool_line(const Job& job, int number, int head, int slice) {
     }
     __syncthreads();
     const int squares = lesser(__popc(bits), plan.pool_tiles - first) * cut.squares();
-    for (int square = threadIdx.x / kWarpSize; square < squares; square += kWarps) {
+    for (int square = uniform(thread_index() / kWarpSize); square < squares; square += kWarps) {
       const int nth = square / cut.squares();
       cut.streamed_tile = word * gpu::kTilesPerWord + static_cast<int>(__fns(bits, 0, nth + 1));
       cut.write(plan.pool + int64_t{first + nth} * cut.squares() * MaskPlan::kSquareWords, square % cut.squares());
