@@ -4,7 +4,7 @@ add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp s
                                     tangents/general.cu tangents/passes.cpp tangents/plain.cu tensor_map.cpp)
 target_sources(clearhead_hopper PRIVATE wide/collect.cu wide/families.cpp wide/kernels.cu wide/list_work.cu
                                         wide/passes.cpp)
-target_sources(clearhead_hopper PRIVATE invariant/instances.cu)
+target_sources(clearhead_hopper PRIVATE invariant/instances.cu schedule/mask_pieces.cu)
 
 # Reading the headers takes longer than compiling a kernel, so kernels share files.
 function(add_kernels name pass heads types variants)

@@ -8,6 +8,7 @@
 #include "backends/hopper/invariant/arguments.hpp"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/prepare.hpp"
+#include "backends/hopper/schedule/mask_pieces.hpp"
 #include "backends/hopper/schedule/order.hpp"
 #include "backends/hopper/schedule/plan_mask.hpp"
 #include "backends/mma/decoding.hpp"
@@ -123,9 +124,9 @@ PanelSums place_key_sums(const BackwardArguments& arguments, const Params& param
   return sums;
 }
 
-/// Returns where the side results' delta goes, if they need one.
-float* lay_out_backward(BackwardArguments& arguments, const Params& params, const BackwardTensors& tensors,
-                        const Machine& machine, WorkspaceCursor& workspace) {
+/// Returns where the side results' delta goes, if they need one. `whole` is the problem before MaskPieces packed it.
+float* lay_out_backward(BackwardArguments& arguments, const Params& params, const Params& whole,
+                        const BackwardTensors& tensors, const Machine& machine, WorkspaceCursor& workspace) {
   const HeadClass heads = head_class_of(params);
   const TileShape shape = backward_tile(heads);
   const int splits = head_splits_for(params, shape, machine);
@@ -136,7 +137,7 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   const bool alone = items_stand_alone(params, arguments.work, splits, machine);
   if (!alone) {
     place_tables(arguments.work, params, workspace);
-    arguments.overlap = overlap_for(params, arguments.work, machine);
+    arguments.overlap = overlap_for(whole, arguments.work, machine);
   }
   arguments.counters =
       alone ? workspace.take<gpu::WorkCounter>(arguments.work.most_items(params)) : arguments.work.table;
@@ -191,7 +192,7 @@ size_t forward_workspace(const Params& params, const Machine& machine) {
   if (takes_invariant_forward(params)) {
     lay_out_invariant(arguments, params, machine, workspace);
   } else {
-    lay_out_forward(arguments, params, machine, workspace);
+    lay_out_forward(arguments, place_mask_pieces(params, Pass::forward, workspace).packed(params), machine, workspace);
   }
   return workspace.used();
 }
@@ -209,36 +210,44 @@ gpu::decoding::Rounding invariant_rounding(const Params& params) {
 size_t backward_workspace(const Params& params, const BackwardTensors& tensors, const Machine& machine) {
   BackwardArguments arguments{};
   WorkspaceCursor workspace;
-  lay_out_backward(arguments, params, tensors, machine, workspace);
+  const MaskPieces pieces = place_mask_pieces(params, Pass::backward, workspace);
+  lay_out_backward(arguments, pieces.packed(params), params, tensors, machine, workspace);
   return workspace.used();
 }
 
-void run_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch) {
-  if (params.row_count() == 0) return;
-  if (takes_invariant_forward(params)) return run_invariant_forward(params, tensors, launch);
+void run_forward(const Params& whole, const ForwardTensors& results, const Launch& launch) {
+  if (whole.row_count() == 0) return;
+  if (takes_invariant_forward(whole)) return run_invariant_forward(whole, results, launch);
+  WorkspaceCursor workspace(launch.workspace);
+  const MaskPieces pieces = place_mask_pieces(whole, Pass::forward, workspace);
+  const Params params = pieces.packed(whole);
+  const ForwardTensors tensors = pieces.packed(results);
   const Kernel kernel = kernel_for(Pass::forward, params);
   const TileShape shape = forward_tile(params);
   ForwardArguments arguments{};
-  WorkspaceCursor workspace(launch.workspace);
   lay_out_forward(arguments, params, launch.machine, workspace);
   set_inputs(arguments, params, shape, true, tensors.out.data);
   set_results(arguments, params, tensors);
 
+  find_mask_pieces(whole, pieces, arguments.mask.tiles, launch);
   plan_mask(params, arguments.mask, launch);
-  if (arguments.work.table != nullptr) prepare_forward(arguments, tensors, launch);
+  if (arguments.work.table != nullptr && !pieces.given()) prepare_forward(arguments, tensors, launch);
   const int64_t blocks =
       lesser<int64_t>(arguments.work.most_items(params), forward_blocks(params, shape, launch.machine));
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper forward");
 }
 
-void run_backward(const Params& params, const BackwardTensors& tensors, const Launch& launch) {
+void run_backward(const Params& whole, const BackwardTensors& given, const Launch& launch) {
+  WorkspaceCursor workspace(launch.workspace);
+  const MaskPieces pieces = place_mask_pieces(whole, Pass::backward, workspace);
+  const Params params = pieces.packed(whole);
+  const BackwardTensors tensors = pieces.packed(given);
   const Kernel kernel = kernel_for(Pass::backward, params);
   const HeadClass heads = head_class_of(params);
   const TileShape shape = backward_tile(heads);
   BackwardArguments arguments{};
-  WorkspaceCursor workspace(launch.workspace);
-  float* delta = lay_out_backward(arguments, params, tensors, launch.machine, workspace);
+  float* delta = lay_out_backward(arguments, params, whole, tensors, launch.machine, workspace);
   set_inputs(arguments, params, shape, backward_maps_bias(heads), launch.workspace);
   const auto map = [&](const char* name, const Side& side, const Rows& tensor, int dim) {
     return make_rows_map(name, params, side, tensor, dim, kGroupRows, launch.workspace);
@@ -259,8 +268,9 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
   arguments.grad_k = map("k's gradient", params.keys, tensors.grad_k, params.key_dim);
   arguments.grad_v = map("v's gradient", params.keys, tensors.grad_v, params.value_dim);
 
-  if (arguments.summing == Summing::none) plan_mask(params, arguments.query_mask, launch);
+  find_mask_pieces(whole, pieces, arguments.mask.tiles, launch);
   plan_mask(params, arguments.mask, launch);
+  if (arguments.summing == Summing::none) plan_mask(params, arguments.query_mask, launch);
   if (arguments.work.table != nullptr) prepare_backward(arguments, tensors, launch);
   // Even with no items one block runs, since the next kernel waits for the one before through it.
   const int64_t items = params.masked() ? arguments.mask.work.most_items : arguments.work.most_items(params);
@@ -269,8 +279,8 @@ void run_backward(const Params& params, const BackwardTensors& tensors, const La
                      "starting the hopper backward");
   if (arguments.summing == Summing::none) run_query_pass(arguments, tensors, launch);
   round_sums(arguments, tensors, launch);
-  gpu::write_sink_gradient(params, tensors, delta, launch);
-  gpu::write_bias_gradient(params, tensors, delta, launch);
+  gpu::write_sink_gradient(whole, given, delta, launch);
+  gpu::write_bias_gradient(whole, given, delta, launch);
 }
 
 }  // namespace clearhead::detail::hopper

@@ -12,7 +12,7 @@ size_t backward_workspace(const Params& params, const BackwardTensors& tensors, 
 gpu::decoding::Rounding invariant_rounding(const Params& params);
 
 /// Of a paged call, the forward computes only what gpu::list_long_sequences lists.
-void run_forward(const Params& params, const ForwardTensors& tensors, const Launch& launch);
-void run_backward(const Params& params, const BackwardTensors& tensors, const Launch& launch);
+void run_forward(const Params& whole, const ForwardTensors& results, const Launch& launch);
+void run_backward(const Params& whole, const BackwardTensors& given, const Launch& launch);
 
 }  // namespace clearhead::detail::hopper
