@@ -180,7 +180,8 @@ MaskPieces place_mask_pieces(const Params& params, Pass pass, WorkspaceCursor& w
   // Only a single sequence has its rows' statistics where a pack has them, and a pack has no bias.
   const int rows = params.keys.rows;
   if (params.mask_lists.ranges == nullptr || params.batch != 1 || params.ragged() || params.queries.rows != rows ||
-      params.bias.data != nullptr || params.row_count() < kLeastRows || rows <= kLeastReach) {
+      params.placements != nullptr || params.bias.data != nullptr || params.row_count() < kLeastRows ||
+      rows <= kLeastReach) {
     return {};
   }
   const int stretches = ceil_div(rows, kThreads);
