@@ -112,7 +112,7 @@ def attention(
     )
     if traced:
         named = zip(_SPELLED.split(), given, strict=True)
-        keywords = {name: x for name, x in named if x is not None or name not in _SPELLED_OPTIONAL.split()}
+        keywords = {name: x for name, x in named if name not in _SPELLED_OPTIONAL.split() or x is not None}
     else:
         keywords = {name: given[place] for place, name, default in _KEYWORDS if given[place] is not default}
     if type(q) is not Tensor:
@@ -138,5 +138,6 @@ _OPTIONS = tuple(name for name in _DEFAULTS if name not in _SPECIAL and name not
 _KEYWORDS = tuple((place, name, _DEFAULTS[name]) for place, name in enumerate((*_TENSORS, *_OPTIONS, *_SPECIAL)))
 # At each call, compiled code checks every entry that its trace has read from a table, but a text only as a whole.
 _SPELLED = " ".join(name for _, name, _ in _KEYWORDS)
-_SPELLED_OPTIONAL = " ".join(name for _, name, default in _KEYWORDS if default is None)
+# Even a look at the hint would make PyTorch 2.11 compile again when it changes.
+_SPELLED_OPTIONAL = " ".join(name for _, name, default in _KEYWORDS if default is None and name != "max_seqlen_hint")
 _attend = _direct.path_for(_TENSORS, _OPTIONS)
