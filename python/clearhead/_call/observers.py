@@ -1,5 +1,8 @@
 """Whether anything traces, intercepts or transforms the calls on this thread. That has to see the general operators."""
 
+import contextlib
+from collections.abc import Iterator
+
 from clearhead._call.torch_private import (
     are_functorch_transforms_active,
     dual_level,
@@ -16,6 +19,7 @@ _always = not has(
     "top_saved_tensors_default_hooks",
 )
 _KNOWS_TRANSFORMS = has("are_functorch_transforms_active", "dual_level")
+_watchers = 0
 
 
 def is_torch_func_active() -> bool:
@@ -35,6 +39,21 @@ def observe_always() -> None:
     """For whatever has to see every call of torch.ops.clearhead.forward and backward."""
     global _always
     _always = True
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """For whatever counts the direct call by itself, but sees all other passes only in the general operators."""
+    global _watchers
+    _watchers += 1
+    try:
+        yield
+    finally:
+        _watchers -= 1
+
+
+def observed_or_watched() -> bool | int:
+    return _watchers or observed()
 
 
 def observed() -> bool | int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from clearhead import _attention
-from clearhead._call import ambient, table
+from clearhead._call import ambient, observers, table
 from clearhead._call.arguments import arguments_of
 from clearhead._derivatives.operators import FORWARD_TANGENT
 from clearhead._explain import plan_of
@@ -90,7 +90,8 @@ def _direct(
 @contextlib.contextmanager
 def _watching(operator: table.Operator) -> Iterator[None]:
     watcher = functools.partial(_general, operator)
-    with in_front_of(operator.overload, "CPU", watcher), in_front_of(operator.overload, "CUDA", watcher):
+    overload = operator.overload
+    with observers.watching(), in_front_of(overload, "CPU", watcher), in_front_of(overload, "CUDA", watcher):
         yield
 
 

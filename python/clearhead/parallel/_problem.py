@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clearhead._call.observers import observed
+from clearhead._call.observers import observed_or_watched
 from clearhead._call.table import BACKWARD, FORWARD, Operator
 from clearhead.parallel._zigzag import Zigzag, readable
 
@@ -40,12 +40,12 @@ def _apart(piece: Problem) -> Problem:
 
 def forward_piece(piece: Problem) -> Any:
     """`forward`, where k and v are both one message. Captures and checks see only the general operators."""
-    return forward(_apart(piece)) if observed() else _PIECE_FORWARD(piece)
+    return forward(_apart(piece)) if observed_or_watched() else _PIECE_FORWARD(piece)
 
 
 def backward_piece(piece: Problem) -> Any:
     """Returns the gradients of q, the message and the sinks."""
-    if not observed():
+    if not observed_or_watched():
         return _PIECE_BACKWARD(piece)
     dq, dk, dv, dsinks = backward(_apart(piece))
     return dq, side_by_side(dk, dv), dsinks
