@@ -41,8 +41,10 @@ def script(monkeypatch, tmp_path):
     (tmp_path / "some_jobs.py").write_text(JOBS)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.delitem(sys.modules, "sweep", raising=False)  # the tests have a package of that name
     yield importlib.import_module
-    sys.modules.pop("some_jobs", None)
+    for name in ("some_jobs", "sweep"):
+        sys.modules.pop(name, None)
 
 
 def test_jobs_take_turns_and_a_failure_loses_only_its_own_report(script, tmp_path, capsys):

@@ -30,7 +30,8 @@ FAMILIES = {
     "llama": {},
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 20},
     # Every expert takes every token, so that rounding cannot change the choice.
-    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # With two experts the router's bias has one free number, and either side's error in it is often thrice the other's.
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 8, "num_experts_per_tok": 8},
     "mistral": {"sliding_window": WINDOW},
 }
 

@@ -1,6 +1,7 @@
 """What is raised while the planner logs or warns reaches the program."""
 
 import concurrent.futures
+import gc
 import logging
 import warnings
 
@@ -31,8 +32,10 @@ def raise_in_callback(request, monkeypatch, caplog):
             warnings.simplefilter("always")
         torch.ops.clearhead._forget()
 
+    gc.disable()  # Python drops any exception, a signal's too, that arrives during a callback of the collector
     with caplog.at_level(logging.INFO, "clearhead"), warnings.catch_warnings():
         yield arm
+    gc.enable()
 
 
 @pytest.mark.parametrize("exception", [KeyboardInterrupt(), SystemExit(7), TimeoutError("late")], ids=repr)
