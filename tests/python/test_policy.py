@@ -301,6 +301,13 @@ def test_planning_for_a_gpu_that_is_not_here():
         plan(cudnn="nine")
 
 
+def test_very_long_grouped_rows_take_no_more_scratch_than_the_sums_of_q():
+    q, k = (torch.empty(1, 160_000, h, 128, dtype=torch.bfloat16, device="meta", requires_grad=True) for h in (32, 8))
+    plan = explain_for(q, k, k, layout="bshd", causal=True, gpu="sm_90")
+    assert plan.backend == "hopper"
+    assert plan.workspace_bytes < 1.05 * q.numel() * torch.float32.itemsize
+
+
 def test_a_bad_variable_is_named_at_each_call():
     environment = os.environ | {"CLEARHEAD_DISABLE": "flash"}
     said = subprocess.check_output([sys.executable, "-c", ENVIRONMENT], env=environment, text=True)

@@ -48,12 +48,15 @@ Summing summing_for(const Params& params) {
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine) {
   if (params.masked()) return 1;  // its tiles are split one by one
   const int64_t items = key_tiles(params, shape.keys) * params.keys.heads;
-  const int64_t steps = int64_t{params.group()} * ceil_div(typical_reach(params), shape.queries);
+  // Items start as others end, and stop sharing the cache if that leaves them about three steps apart.
+  const int64_t steps_per_head = ceil_div(typical_reach(params), shape.queries);
+  const auto share_cache = [&](int heads) {
+    return 2 * steps_per_head * heads <= int64_t{5} * machine.multiprocessors;
+  };
   for (int splits = 1; splits < params.group(); ++splits) {
     if (params.group() % splits != 0 || items * splits < enough_items(machine)) continue;
-    // Items start as others end, and stop sharing the cache if that leaves them about three steps apart. But their sums
-    // should take no more room than the queries' do.
-    if (2 * steps <= int64_t{5} * machine.multiprocessors * splits || 4 * splits > params.group()) return splits;
+    // Sums take room, so stop where no split would do, or the next would outgrow the queries' sums.
+    if (share_cache(params.group() / splits) || !share_cache(1) || 4 * splits > params.group()) return splits;
   }
   return params.group();
 }
