@@ -305,6 +305,8 @@ def test_very_long_grouped_rows_take_no_more_scratch_than_the_sums_of_q():
     q, k = (torch.empty(1, 160_000, h, 128, dtype=torch.bfloat16, device="meta", requires_grad=True) for h in (32, 8))
     plan = explain_for(q, k, k, layout="bshd", causal=True, gpu="sm_90")
     assert plan.backend == "hopper"
+    if plan.workspace_bytes == 0:
+        pytest.skip("only a build with hopper can size its workspace")
     assert plan.workspace_bytes < 1.05 * q.numel() * torch.float32.itemsize
 
 
