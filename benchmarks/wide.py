@@ -35,10 +35,17 @@ class WideCase(NamedTuple):
     shape: Workload
     chosen: int | None = None  # blocks of keys for each query and key head
     block: int = 1
-    values: str = "own"  # or "keys": v is k; or the keys' first columns, as a "count" or as a "view"
+    # Or "keys": v is k. Or the keys' first columns: as a "count", a "view", or a view whose gradient is "read".
+    values: str = "own"
 
 
-CALLS = {"own": Call, "keys": SharedValuesCall, "view": SharedValuesCall, "count": CountedValuesCall}
+CALLS = {
+    "own": Call,
+    "keys": SharedValuesCall,
+    "read": SharedValuesCall,
+    "view": CountedValuesCall,
+    "count": CountedValuesCall,
+}
 
 
 def causal(name: str, seq: int, heads: int, kv_heads: int, dim: int, deterministic: bool = False) -> Workload:
@@ -57,6 +64,7 @@ CASES = {
         WideCase(causal("top-640-deterministic", 16384, 64, 1, 512, True), 640, values="keys"),
         WideCase(causal("top-640-own-values", 16384, 64, 1, 512), 640),
         WideCase(causal("top-2048-view", 16384, 64, 1, 576), 2048, values="view"),
+        WideCase(causal("top-2048-view-read", 16384, 64, 1, 576), 2048, values="read"),
     )
 }
 COMPARED = tuple(CASES)[:5]  # the others are variations, for Clearhead alone
@@ -97,7 +105,8 @@ def attend(case: WideCase, shape: Workload, x: Inputs, **more: Any) -> Tensor:
 
 
 def values_of(case: WideCase, x: Inputs) -> Tensor | int:
-    return x.grad.shape[-1] if case.values == "count" else x.v
+    columns = x.grad.shape[-1]
+    return columns if case.values == "count" else x.k[..., :columns] if case.values == "view" else x.v
 
 
 def ffpa(backend: str, _: Workload, x: Inputs) -> Tensor:
@@ -123,7 +132,7 @@ class Entry:
     def __init__(self, case: WideCase, device: str = DEVICE) -> None:
         self.case, self.x = case, case.shape.make_inputs(device)
         if case.values != "own":
-            self.x.v = self.x.k[..., : case.shape.value_dim] if case.values == "view" else self.x.k
+            self.x.v = self.x.k[..., : case.shape.value_dim] if case.values == "read" else self.x.k
         self.indices = None if case.chosen is None else choose(case, device)
         self.mask = None if self.indices is None else clearhead.Mask.from_indices(self.indices, (1, case.block))
 

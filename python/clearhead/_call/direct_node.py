@@ -4,7 +4,6 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from clearhead._call.node import ONE_DEVICE
 from clearhead._call.observers import observed
-from clearhead._call.operators import library, raise_with_type, typed_error
+from clearhead._call.operators import library, node_binary, raise_with_type, typed_error
 from clearhead._call.table import DEFAULTS, DIFFERENTIABLE, OPTIONAL_TENSORS, Arguments
 from clearhead._call.torch_private import without_torch_function
 
@@ -121,10 +120,8 @@ def _raise_with_type(message: str) -> None:
 
 
 def _load_compiled() -> Node | None:
-    # src/torch/AutogradNode.cmake gives the name.
-    binary = Path(__file__).parents[1] / f"libclearhead_autograd-{torch.__version__}-{torch.version.git_version[:8]}.so"
     try:
-        torch.ops.load_library(str(binary))
+        torch.ops.load_library(str(node_binary()))
     except OSError:
         return None
     for overload in _OVERLOADS:

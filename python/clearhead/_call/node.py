@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from clearhead._call import costs
+from clearhead._call import costs, view_gradient
 from clearhead._call.arguments import needs_graph
 from clearhead._call.observers import is_torch_func_active, is_transformed, observed
 from clearhead._call.operators import library
@@ -20,6 +20,7 @@ from clearhead._derivatives.operators import DIFFERENTIABLE_BACKWARD
 Results = tuple[Tensor, ...]  # out and lse, and then some that have no gradient
 
 _SAVED = (*TENSORS, "out", "lse", "statistics")
+_LISTS = _SAVED.index("mask_blocks")
 _is_tracing = is_tracing if has("is_tracing") else torch.jit.is_tracing  # type: ignore[attr-defined]
 _saved_in = operator.itemgetter(*_SAVED)
 _GRADIENTS_ONLY = "clearhead: context-parallel attention has no {}. Use clearhead.attention on whole sequences."
@@ -118,6 +119,8 @@ class _Attention(torch.autograd.Function):
         at_hand = (*saved, *options, grad_out, grad_lse, *wanted, *passes.unwanted)
         if is_dynamo_compiling() or is_grad_enabled() or is_transformed():
             gradients = passes.differentiate(dict(zip(passes.at_hand, at_hand, strict=True)))
+        elif saved[_LISTS] is not None and passes is ONE_DEVICE and view_gradient.may_go_to_keys(ctx):
+            gradients = passes.backward(dict(zip(passes.at_hand, at_hand, strict=True)) | {"values_are_keys": True})
         else:
             gradients = passes.backward.with_values(passes.backward_values_among(at_hand))
         return None, None, *[gradients[place] if want else None for place, want in enumerate(wanted)]

@@ -13,6 +13,11 @@ torch.ops.load_library(str(_BINARY))
 library = torch.library.Library("clearhead", "FRAGMENT")
 
 
+def node_binary() -> Path:
+    """The autograd node's library for this very PyTorch, which may be missing. AutogradNode.cmake gives the name."""
+    return _BINARY.with_name(f"libclearhead_autograd-{torch.__version__}-{torch.version.git_version[:8]}.so")
+
+
 def typed_error(message: str) -> Exception | None:
     """Gives errors their types back, which do not survive the way from C++ in every PyTorch."""
     if message.startswith("clearhead: "):

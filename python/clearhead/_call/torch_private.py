@@ -48,6 +48,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "allow_single_level": (_DERIVATIVES, "torch._functorch.utils:enable_single_level_autograd_function"),
     "top_saved_tensors_default_hooks": (_BLOCKS, "torch._C._autograd:_top_saved_tensors_default_hooks"),
     "current_graph_task_id": (_BLOCKS, "torch._C:_current_graph_task_id"),
+    "current_node": ("one sum for the keys and their view", "torch._C:_current_autograd_node"),
     "set_frame_strategy": (_UNCOMPILED, "torch._C._dynamo.eval_frame:set_code_exec_strategy"),
     "frame_strategy": (_UNCOMPILED, "torch._C._dynamo.eval_frame:_FrameExecStrategy"),
     "frame_actions": (_UNCOMPILED, "torch._C._dynamo.eval_frame:_FrameAction"),

@@ -91,7 +91,8 @@ class Checker:
         if not pieces:
             return
         piece = self._random.choice(pieces)
-        if piece.rows != slice(0, cutter.queries[piece.sequence][1]):  # the keys' gradients sum over all rows
+        # The keys' gradients sum over all rows, and may hold the values' too.
+        if piece.rows != slice(0, cutter.queries[piece.sequence][1]) or arguments["values_are_keys"]:
             results = {name: x for name, x in results.items() if name not in ("dk", "dv")}
         if not results:
             return
