@@ -10,8 +10,8 @@ endif()
 set(package "${PROJECT_BINARY_DIR}/python/clearhead")
 
 add_library(clearhead_torch MODULE cache_operator.cpp cudnn_operators.cpp direct_call.cpp explain.cpp general_call.cpp
-            hooks.cpp mask_operators.cpp pass.cpp piece_call.cpp ring_operators.cpp schema.cpp
-            tangent_call.cpp tensors.cpp)
+            hooks.cpp mask_operators.cpp pass.cpp schema.cpp tangent_call.cpp tensors.cpp
+            ring/operators.cpp ring/partials.cpp ring/passes.cpp ring/ring.cpp ring/slices.cpp)
 target_include_directories(clearhead_torch SYSTEM PRIVATE "${torch_package}/include")
 target_compile_definitions(clearhead_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)  # the ABI of 2.11
 target_link_libraries(clearhead_torch PRIVATE clearhead_parts "${CLEARHEAD_TORCH_LIBRARY}" ${CMAKE_DL_LIBS})

@@ -1,10 +1,7 @@
 // The operators that plan a call and run nothing. They select no GPU, since that would make a context on it.
 #include <charconv>
 
-#include "core/validate.hpp"
-#include "core/views.hpp"
 #include "runtime/call.hpp"
-#include "runtime/transfers.hpp"
 #include "torch/schema.hpp"
 
 namespace clearhead::detail::binding {
@@ -57,27 +54,6 @@ PlanResults explain_at(Stack stack) {
   return plan_of(runtime::Call(arguments, policy, usage, host));
 }
 
-/// Judges the problem of which q, k and v hold one rank's share of the tokens.
-Results<0> check_whole(Stack stack) {
-  Inputs inputs(stack);
-  const auto ranks = inputs.stack.take<int64_t>();
-  Arguments arguments = inputs.parse().arguments;
-  static constexpr std::array<int64_t, 4> kBroadcast{};
-  const auto widen = [&](std::string_view name, TensorView& share, std::array<int64_t, 4>& shape) {
-    check_rank(name, share.shape, arguments.layout);
-    std::ranges::copy(share.shape, shape.begin());
-    shape[axes_of(arguments.layout).rows] *= ranks;
-    share.shape = Sizes(shape).first(share.shape.size());
-    share.strides = Sizes(kBroadcast).first(share.shape.size());
-  };
-  std::array<std::array<int64_t, 4>, 3> shapes{};
-  widen("q", arguments.q, shapes[0]);
-  widen("k", arguments.k, shapes[1]);
-  widen("v", arguments.v, shapes[2]);
-  runtime::inspect_cpu_lengths(arguments, validate(arguments));
-  return {};
-}
-
 Results<0> check_policy(Stack stack) {
   Policy().apply(StackReader(stack).take<std::string>());
   return {};
@@ -100,7 +76,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
   library.def(concatenate("_explain(", parameters_with(), ") -> ", kPlanSchema).c_str());
   library.def(
       concatenate("_explain_at(", parameters_with("str place, int cudnn_version"), ") -> ", kPlanSchema).c_str());
-  library.def(concatenate("_check_whole(", parameters_with("int ranks"), ") -> ()").c_str());
   library.def("_check_policy(str changes) -> ()");
   library.def("_may_draw_own_mask(str changes, str? backend) -> bool");
 }
@@ -108,7 +83,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(clearhead, library) {
 STABLE_TORCH_LIBRARY_IMPL(clearhead, CompositeExplicitAutograd, library) {
   library.impl("_explain", boxed<explain>);
   library.impl("_explain_at", boxed<explain_at>);
-  library.impl("_check_whole", boxed<check_whole>);
   library.impl("_check_policy", boxed<check_policy>);
   library.impl("_may_draw_own_mask", boxed<may_draw_own_mask>);
 }

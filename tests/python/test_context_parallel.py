@@ -11,12 +11,13 @@ import torch.distributed as dist
 from cases import Case, assert_accurate, named, poisoned_allocations
 from drawn_masks import Pattern
 from ranks import Ranks
+from torch.utils.flop_counter import FlopCounterMode
 
 from clearhead import Mask, parallel
 from clearhead._call import observers
 from clearhead._call.arguments import arguments_of
 from clearhead._verify import oracle
-from clearhead.parallel import _operators, _partials, _problem, _transfer
+from clearhead.parallel import _operators, _problem, _ring, _transfer
 from clearhead.parallel._schedule import Reach, steps_of
 
 METHODS = ("ring", "all_to_all")
@@ -144,24 +145,70 @@ def test_joined_chunks_give_one_devices_results(ranks, name):
     ranks.run(check, CASES[name].but(dropout=0.0), "cpu", {"method": "ring"})
 
 
+ONLY_OUT = {"dropout": 0.0, "grad_lse": False, "return_lse": False, "max_logit": False}
+
+
+def check_direct(case, device, overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(_ring, "_run")  # through which the operators go
+        check(case.but(**ONLY_OUT), device, overrides | {"seed": None})
+
+
+@pytest.mark.parametrize("name", ["causal", "full", "sharp softmax", "no tokens"])
+def test_the_direct_way_gives_one_devices_results(ranks, name):
+    ranks.run(check_direct, CASES[name], "cpu", {})
+
+
+@pytest.mark.backends("hopper", "ampere")
+@pytest.mark.parametrize("name", ["causal", "plain", "full", "unaligned values"])
+def test_the_direct_way_on_a_gpu(groups, gpu_target, name):
+    groups[4].run(check_direct, GPU_CASES[name], "cuda", {"backend": gpu_target.backend})
+
+
+def check_backwards_of_a_direct_forward():
+    inputs = [torch.randn(2, 8, heads, 16, requires_grad=True) for heads in (4, 2, 2)]
+    out = parallel.attention(*inputs, group=dist.group.WORLD, layout="bshd", causal=True, softcap=3.0)
+    grad_out = torch.randn_like(out)
+
+    def gradients(grad_out=grad_out, **keywords):
+        return torch.autograd.grad(out, inputs, grad_out, retain_graph=True, **keywords)
+
+    expected = gradients()
+    with FlopCounterMode(display=False) as counter:
+        torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
+    assert counter.get_total_flops() > 0
+    batched = gradients(torch.stack((grad_out, -grad_out)), is_grads_batched=True)
+    torch.testing.assert_close(batched, tuple(torch.stack((x, -x)) for x in expected))
+
+
+def test_a_direct_forward_takes_an_observed_or_batched_backward(groups):
+    groups[2].run(check_backwards_of_a_direct_forward)
+
+
 def check_observed(case):
     """As when captures are on."""
+    advance = _ring._advance
+
+    def with_no_piece_left(ring):
+        with pytest.raises((ValueError, RuntimeError), match="no piece left"):
+            _ring._next_piece(ring)
+        return advance(ring)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(observers, "_always", True)
-        patch.delattr(_problem, "_PIECE_FORWARD")
-        patch.delattr(_problem, "_PIECE_BACKWARD")
+        patch.setattr(_ring, "_advance", with_no_piece_left)
         check(case, "cpu", {"method": "ring"})
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
-@pytest.mark.parametrize("name", ["full", "packed"])
+@pytest.mark.parametrize("name", ["full", "packed", "cache", "packed with padding"])
 def test_observed_pieces_take_the_general_operators(groups, name, dropout):
     groups[2].run(check_observed, CASES[name].but(dropout=dropout))
 
 
 def check_without_room_to_wait(case):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_partials, "MOST_WAITING_BYTES", 0)
+        patch.setattr(_ring, "MOST_WAITING_BYTES", 0)
         check(case, "cpu", {"method": "ring"})
 
 
@@ -169,6 +216,24 @@ def check_without_room_to_wait(case):
 @pytest.mark.parametrize("name", ["causal", "rows with only a sink", "bfloat16"])
 def test_large_parts_are_joined_as_they_come(groups, name, dropout):
     groups[4].run(check_without_room_to_wait, CASES[name].but(dropout=dropout))
+
+
+def check_spaced_columns(dropout):
+    """The ring's own kernels copy only contiguous columns, and a sum's gradient has one element for all."""
+    group, generator = dist.group.WORLD, torch.Generator().manual_seed(0)
+    whole = torch.randn(3, 2, 16, 4, 16, generator=generator, dtype=torch.float64, requires_grad=True)
+    options = {"layout": "bshd", "causal": True, "dropout": dropout, "seed": 1}
+    own = parallel.shard(whole.detach(), group=group, dim=2).requires_grad_()
+    out = parallel.attention(*own[..., ::2], group=group, **options)
+    expected = oracle.attention(*whole[..., ::2], **options)
+    (out.sum() + expected.sum()).backward()
+    torch.testing.assert_close(parallel.gather(out.detach(), group=group, dim=1), expected)
+    torch.testing.assert_close(parallel.gather(own.grad, group=group, dim=2), whole.grad)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_the_ring_takes_columns_that_lie_apart(ranks, dropout):
+    ranks.run(check_spaced_columns, dropout)
 
 
 @named(
@@ -352,7 +417,7 @@ def check_nccl(method):
     with _transfer.Link(group) as link:
         for shape, arriving in (((2, 1000), (4, 5, 100)), ((0,), (0, 8))):
             sent = torch.randn(shape, device="cuda")
-            assert torch.equal(link.shift(sent, 0, arriving).wait(), sent.view(arriving))
+            assert torch.equal(link.shift(sent, sent.new_empty(arriving), 0).wait(), sent.view(arriving))
 
     def without_waits(q, k, v, **keywords):
         del keywords["group"]
@@ -391,8 +456,11 @@ def test_groups_of_three_and_of_one(groups):
     groups[4].run(check_subgroups)
 
 
-def events_of(method, dropout):
-    """A letter for each transfer that starts (s), each that is waited for (w), and each attention call (A)."""
+def events_of(method, dropout, is_observed):
+    """A letter for each transfer that starts (s), each that is waited for (w), and each attention call (A).
+
+    Unless it is observed, the ring runs a whole lot of pieces in one call.
+    """
     events = []
 
     def logged(function, letter):
@@ -405,10 +473,10 @@ def events_of(method, dropout):
             (_transfer.Transfer, "wait", "w"),
             (_problem, "forward", "A"),
             (_problem, "backward", "A"),
-            (_problem, "_PIECE_FORWARD", "A"),
-            (_problem, "_PIECE_BACKWARD", "A"),
+            *([] if is_observed else [(_ring, "_advance", "A")]),
         ):
             patch.setattr(owner, name, logged(getattr(owner, name), letter))
+        patch.setattr(observers, "_always", is_observed)
         options = {"method": method, "layout": "bshd", "causal": True, "dropout": dropout}
         out = parallel.attention(x, x, x, group=dist.group.WORLD, **options)
         events.append(" ")
@@ -417,14 +485,15 @@ def events_of(method, dropout):
 
 
 def test_a_step_is_one_call_where_no_position_matters(ranks):
-    for forward, backward in ranks.run(events_of, "ring", 0.0):
+    for forward, backward in ranks.run(events_of, "ring", 0.0, True):
         assert (forward.count("A"), backward.count("A")) == (ranks.count, ranks.count + 1)
 
 
+@pytest.mark.parametrize("is_observed", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("method", METHODS)
-def test_attention_runs_while_transfers_are_under_way(ranks, method, dropout):
-    for events in itertools.chain(*ranks.run(events_of, method, dropout)):
+def test_attention_runs_while_transfers_are_under_way(ranks, method, dropout, is_observed):
+    for events in itertools.chain(*ranks.run(events_of, method, dropout, is_observed)):
         starts, waits = ([at for at, event in enumerate(events) if event == kind] for kind in "sw")
         under_way = [events[:at].count("s") - events[:at].count("w") for at, e in enumerate(events) if e == "A"]
         assert len(starts) == len(waits) > 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
 import clearhead
@@ -15,6 +16,7 @@ from clearhead._call.types import wrong_type
 from clearhead._masks.lists import rows_of
 from clearhead._masks.mask import Mask, check_sizes, lists_of
 from clearhead._policy import Policy
+from clearhead.parallel import _direct
 from clearhead.parallel._dtensor import on_local_shards
 from clearhead.parallel._operators import METHODS
 from clearhead.parallel._problem import check_dimensions, token_axis
@@ -111,6 +113,17 @@ def attention(
         raise wrong_type("mask", mask, "a clearhead.Mask of the whole sequences, with method='all_to_all'")
     if mask is not None and method == "ring":
         raise ValueError("clearhead: mask is given, but method is 'ring', which takes none. Use method='all_to_all'.")
+    if (
+        not is_dynamo_compiling()
+        and method == "ring"
+        and cu_seqlens_q is cu_seqlens_kv is lengths_q is lengths_kv is alibi_slopes is sinks is seed is None
+        and window is None
+        and chunk is max_seqlen_hint is None
+        and return_lse is return_max_logit is False
+    ):
+        plain = layout, causal, align, scale, softcap, dropout, head_offset, sequence_offset, backend
+        if (out := _direct.attend(q, k, v, group, policy, deterministic, *plain, spare_multiprocessors)) is not None:
+            return out
     options: dict[str, Any] = {
         "layout": layout,
         "causal": causal,

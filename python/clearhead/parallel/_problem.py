@@ -5,16 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clearhead._call.observers import observed_or_watched
 from clearhead._call.table import BACKWARD, FORWARD, Operator
 from clearhead.parallel._zigzag import Zigzag, readable
 
 Problem = dict[str, Any]
 
 _CHECK_WHOLE = Operator("_check_whole", "int ranks")
-_PIECE_FORWARD = Operator("_piece_forward")
-_PIECE_BACKWARD = Operator("_piece_backward", of_backward=True)
-_LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
 
 
 def forward(problem: Problem) -> Any:
@@ -26,29 +23,6 @@ def backward(problem: Problem) -> Any:
     """Returns the gradients of q, k, v and the sinks."""
     dq, dk, dv, _, dsinks = BACKWARD(problem)
     return dq, dk, dv, dsinks
-
-
-def side_by_side(k: Tensor, v: Tensor) -> Tensor:
-    """A message of the ring: each row has a key and then its value, or their gradients."""
-    return torch.cat((k, v), -1).contiguous()
-
-
-def _apart(piece: Problem) -> Problem:
-    k, v = piece["k"].tensor_split([piece["q"].shape[-1]], -1)
-    return piece | {"k": k, "v": v}
-
-
-def forward_piece(piece: Problem) -> Any:
-    """`forward`, where k and v are both one message. Captures and checks see only the general operators."""
-    return forward(_apart(piece)) if observed_or_watched() else _PIECE_FORWARD(piece)
-
-
-def backward_piece(piece: Problem) -> Any:
-    """Returns the gradients of q, the message and the sinks."""
-    if not observed_or_watched():
-        return _PIECE_BACKWARD(piece)
-    dq, dk, dv, dsinks = backward(_apart(piece))
-    return dq, side_by_side(dk, dv), dsinks
 
 
 def token_axis(layout: str) -> int:
@@ -74,7 +48,7 @@ def check_dimensions(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
 def check_whole(problem: Problem, ranks: int) -> None:
     """Has the core judge the whole problem, so that every rank refuses it alike before anything is sent."""
     whole = problem | {"ranks": ranks}
-    for name in _LENGTHS:
+    for name in LENGTHS:
         if (values := readable(problem[name])) is not None:
             whole[name] = values
     _CHECK_WHOLE(whole)

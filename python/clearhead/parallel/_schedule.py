@@ -66,9 +66,31 @@ def steps_of(reach: Reach, rank: int, ranks: int, joined: bool = False) -> tuple
     return tuple(steps)
 
 
-def own_pieces(reach: Reach, rank: int, ranks: int, joined: bool) -> tuple[tuple[Piece, ...], tuple[Piece, ...]]:
-    """Those with this rank's own keys, in two lots. The first has each query once, and so carries the sinks."""
-    if joined:
-        return ((BOTH, FRONT),), ((BACK if reach.right == 0 else BOTH, BACK),)
-    across = tuple((i, j) for i, j in _pieces_between(reach, rank, rank, ranks) if i != j)
-    return ((FRONT, FRONT), (BACK, BACK)), across
+class Lot(NamedTuple):
+    """The pieces that run between two waits."""
+
+    step: Step
+    with_sinks: tuple[Piece, ...] = ()  # between them these have each query once
+
+    def as_integers(self) -> tuple[int, ...]:
+        """As src/torch/ring/ring.hpp reads it."""
+        distance, pieces, received, sent = self.step
+        numbered = ([3 * key_span + span for span, key_span in each] for each in (pieces, self.with_sinks))
+        return distance, *(sum(1 << member for member in members) for members in (*numbered, received, sent))
+
+
+def lots_of(reach: Reach, rank: int, ranks: int, joined: bool, is_backward: bool) -> tuple[Lot, ...]:
+    """This rank's own pieces come first, where they hide the first keys' journey. A backward keeps some of them for
+    last, to hide that of the last gradients."""
+    first: tuple[Piece, ...]
+    if not joined:
+        first = (FRONT, FRONT), (BACK, BACK)
+        last = tuple((i, j) for i, j in _pieces_between(reach, rank, rank, ranks) if i != j)
+    elif is_backward:
+        first, last = ((BOTH, FRONT),), ((BACK if reach.right == 0 else BOTH, BACK),)
+    else:
+        first, last = ((BOTH, BOTH),), ()
+    visits = map(Lot, steps_of(reach, rank, ranks, joined))
+    if is_backward:
+        return Lot(Step(0, first, (), ()), first), *visits, Lot(Step(0, last, (), ()))
+    return Lot(Step(0, first + last, (), ()), first), *visits

@@ -47,8 +47,9 @@ class Link:
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         # All ranks refuse an argument alike. Any other failure may be this rank's alone, and waiting could hide it.
+        transfers, self._transfers = self._transfers, []
         if kind is None or issubclass(kind, ValueError):
-            for transfer in self._transfers:
+            for transfer in transfers:
                 if transfer.in_flight:
                     transfer.wait()
 
@@ -64,12 +65,12 @@ class Link:
         """Sends sent[r] to rank r, and receives rank r's part in the same place."""
         return self._start(sent, sent.new_empty(sent.shape), None, None)
 
-    def shift(self, sent: Tensor, distance: int, arriving: tuple[int, ...]) -> Transfer:
-        """Sends a tensor to the rank `distance` further round, and receives one of that shape from as far back."""
+    def shift(self, sent: Tensor, received: Tensor, distance: int) -> Transfer:
+        """Sends a tensor to the rank `distance` further round, and receives one from as far back."""
         received_counts, sent_counts = [0] * self.ranks, [0] * self.ranks
-        received_counts[(self.rank - distance) % self.ranks] = arriving[0]
+        received_counts[(self.rank - distance) % self.ranks] = received.shape[0]
         sent_counts[(self.rank + distance) % self.ranks] = sent.shape[0]
-        return self._start(sent, sent.new_empty(arriving), received_counts, sent_counts)
+        return self._start(sent, received, received_counts, sent_counts)
 
     def largest(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, dist.ReduceOp.MAX, self.group)

@@ -5,8 +5,6 @@ are its front half and its back half, and a span is one of those or both. Packed
 like one more sequence.
 """
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -70,27 +68,12 @@ class Zigzag:
         following = torch.searchsorted(self.half_starts, half_rows, right=True)
         return bounds[following - 1], bounds[following]
 
-    @cached_property
-    def _rows_of_halves(self) -> tuple[Tensor, Tensor]:
+    def rows_and_places(self) -> tuple[Tensor, Tensor]:
+        """The front half's rows and then the back half's, and where each row comes among those."""
         half_rows = torch.arange(self.rows // 2, device=self.device)
         start, end = self._locate(half_rows)
-        return half_rows + start, half_rows + end
-
-    @cached_property
-    def places(self) -> Tensor | None:
-        """Where each row comes among the front half's rows and then the back half's. None if that is their order."""
-        if self.half_starts is None:
-            return None
-        rows = torch.arange(self.rows, device=self.device)
-        return torch.empty_like(rows).index_copy_(0, torch.cat(self._rows_of_halves), rows)
-
-    def cut(self, x: Tensor, axis: int, span: int) -> Tensor:
-        """That span of a rank's tensor."""
-        if span == BOTH:
-            return x
-        if self.half_starts is None:
-            return x.narrow(axis, span * (self.rows // 2), self.rows // 2)
-        return x.index_select(axis, self._rows_of_halves[span])
+        rows = torch.cat((half_rows + start, half_rows + end))
+        return rows, torch.empty_like(rows).index_copy_(0, rows, torch.arange(self.rows, device=self.device))
 
     def whole_rows(self, holders: range) -> Tensor:
         """The row of the whole tensor that each row of these ranks is, rank after rank."""

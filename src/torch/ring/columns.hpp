@@ -8,7 +8,7 @@
 #include "core/portable.hpp"
 #include "core/text.hpp"
 
-namespace clearhead::detail::binding {
+namespace clearhead::detail::binding::ring {
 
 class Columns {
  public:
@@ -35,4 +35,4 @@ class Columns {
   std::array<int64_t, 4> shape_{};
 };
 
-}  // namespace clearhead::detail::binding
+}  // namespace clearhead::detail::binding::ring
