@@ -1,12 +1,13 @@
 #include "backends/gpu/launch.hpp"
 #include "backends/hopper/backward/round_sums.hpp"
+#include "backends/hopper/ptx/sync.cuh"
 #include "backends/hopper/ptx/tile.cuh"
 
 namespace clearhead::detail::hopper {
 namespace {
 
 constexpr int kThreads = 4 * kGroupRows;  // four for each row
-constexpr int kMaskedHeads = 4;
+constexpr int kResidentBlocks = 4;
 
 struct Gradient {
   PanelSums sums;
@@ -85,28 +86,34 @@ __device__ void round_tile(const Job& job, int which, int index, int tile_number
   round_row<T, kWidth>(gradient, index, head * gradient.copies, row, copies, gradient.target.at<T>(index, head, row));
 }
 
-/// Under a mask, few tiles of q's gradient may be left to round. So a block looks at kMaskedHeads heads of one at once.
+/// Under a mask, few tiles of q's gradient may be left to round. So each lane asks the plan about one tile of one head.
 template <class T, int kWidth>
-__device__ void round_masked_tiles(const Job& job, uint32_t block) {
+__device__ void round_masked_tiles(const Job& job) {
   const Params& params = job.params;
   const Gradient& gradient = job.gradients[0];
-  const int first_head = block % gradient.heads * kMaskedHeads;
-  cudaGridDependencySynchronize();
-  if (params.ragged() && job.table->lengths_valid == 0) return;
-  for (int number = block / gradient.heads; number < gradient.tiles.count; number += gradient.numbers) {
+  const auto blocks = static_cast<int>(gridDim.x);
+  const int tasks = gradient.tiles.count * gradient.heads;
+#pragma unroll 1
+  for (int first = blockIdx.x; first < tasks; first += kWarpSize * blocks) {
+    const int task = first + (kWarpSize - 1 - lane_index()) * blocks;  // the last sums written are still in the cache
+    const int number = lesser(task, tasks - 1) / gradient.heads;
+    const int head = task % gradient.heads;
     const int index = gradient.tiles.sequence_with(number, params, params.queries);
-    if (gradient.tiles.is_past_rows(index, params, params.queries)) return;
     const Sequence sequence = sequence_of(params, index);
     const int tile = number - gradient.tiles.first_of(index, sequence.queries.start);
-    const int rows = sequence.queries.length - tile * kGroupRows;
-    const bool asks = rows > 0 && lane_index() < lesser(kMaskedHeads, params.queries.heads - first_head);
-    uint32_t heads =
-        __ballot_sync(kWholeWarp, asks && job.mask.sum_of(index, sequence, tile, first_head + lane_index()).zeroed);
-    const int row = sequence.queries.start + tile * kGroupRows + threadIdx.x / 4;
-    for (; heads != 0 && thread_index() / 4 < rows; heads &= heads - 1) {
-      const int head = first_head + __ffs(heads) - 1;
-      round_row<T, kWidth>(gradient, index, head, row, 1, gradient.target.at<T>(index, head, row));
+    const int rows = task >= tasks ? 0 : sequence.queries.length - tile * kGroupRows;
+    uint32_t lanes = __ballot_sync(kWholeWarp, rows > 0 && job.mask.sum_of(index, sequence, tile, head).zeroed);
+    if (lanes != 0) cudaGridDependencySynchronize();
+#pragma unroll 1
+    for (; lanes != 0; lanes &= lanes - 1) {
+      const auto chosen = [&](int own) { return __shfl_sync(kWholeWarp, own, __ffs(lanes) - 1); };
+      const int its_index = chosen(index);
+      const int its_head = chosen(head);
+      const int row = chosen(sequence.queries.start + tile * kGroupRows) + thread_index() / 4;
+      if (thread_index() / 4 >= chosen(rows)) continue;
+      round_row<T, kWidth>(gradient, its_index, its_head, row, 1, gradient.target.at<T>(its_index, its_head, row));
     }
+    if (agreed(gradient.tiles.is_past_rows(index, params, params.queries))) return;
   }
 }
 
@@ -115,7 +122,6 @@ template <class T, int kWidth>
 __device__ void round_split_tile(const Job& job, const Gradient& gradient, uint32_t block) {
   const int slot = block / gradient.numbers;
   cudaGridDependencySynchronize();
-  if (slot >= job.mask.work.counter->slots) return;
   const gpu::SplitTile split = job.mask.work.splits[slot];
   const Extent keys = extent_of(job.params.keys, split.sequence);
   const int row_in_tile = block % gradient.numbers * kGroupRows + threadIdx.x / 4;
@@ -125,15 +131,26 @@ __device__ void round_split_tile(const Job& job, const Gradient& gradient, uint3
                        gradient.target.at<T>(split.sequence, split.head, keys.start + row));
 }
 
-template <class T, int kWidth, bool kMasked>
-__global__ void __launch_bounds__(kThreads, 4) round_sums_kernel(const __grid_constant__ Job job) {
+/// The plan is complete before the backward starts. So a block waits for that only once it has found work.
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) round_masked_sums_kernel(const __grid_constant__ Job job) {
+  acquire_early_inputs();
+  const gpu::MaskedCounter& counter = *job.mask.work.counter;
+  const int split_tasks = 2 * counter.slots * job.gradients[1].numbers;
+  if (counter.items != 0) round_masked_tiles<T, kWidth>(job);  // invalid lengths leave no items
+#pragma unroll 1
+  for (int task = blockIdx.x; task < split_tasks; task += gridDim.x) {
+    round_split_tile<T, kWidth>(job, job.gradients[1 + task % 2], task / 2);
+  }
+  if (blockIdx.x == 0) cudaGridDependencySynchronize();  // the next kernel waits for this one alone
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) round_sums_kernel(const __grid_constant__ Job job) {
   uint32_t block = gridDim.x - 1 - blockIdx.x;  // the last sums written are still in the cache
   int which = 0;
   for (; block >= job.gradients[which].blocks(); ++which) block -= job.gradients[which].blocks();
   const Gradient& gradient = job.gradients[which];
-  if constexpr (kMasked) {
-    return which == 0 ? round_masked_tiles<T, kWidth>(job, block) : round_split_tile<T, kWidth>(job, gradient, block);
-  }
   const Side& side = which == 0 ? job.params.queries : job.params.keys;
 #pragma unroll 1
   for (int number = block / side.heads; number < gradient.tiles.count; number += gradient.numbers) {
@@ -147,8 +164,13 @@ __global__ void __launch_bounds__(kThreads, 4) round_sums_kernel(const __grid_co
 
 template <int kWidth, bool kMasked>
 const void* kernel_for(DType dtype) {
-  return reinterpret_cast<const void*>(dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16, kWidth, kMasked>
-                                                                : round_sums_kernel<__half, kWidth, kMasked>);
+  if constexpr (kMasked) {
+    return reinterpret_cast<const void*>(dtype == DType::bfloat16 ? round_masked_sums_kernel<__nv_bfloat16, kWidth>
+                                                                  : round_masked_sums_kernel<__half, kWidth>);
+  } else {
+    return reinterpret_cast<const void*>(dtype == DType::bfloat16 ? round_sums_kernel<__nv_bfloat16, kWidth>
+                                                                  : round_sums_kernel<__half, kWidth>);
+  }
 }
 
 /// For each sum_width.
@@ -176,9 +198,8 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
   const bool rounds_queries = arguments.summing == Summing::zeroed || arguments.summing == Summing::started ||
                               (params.masked() && arguments.summing == Summing::finished && !params.deterministic);
   const auto query_tiles = rounds_queries ? arguments.tallies.tiles : TileNumbers<kGroupRows>{};
-  const int query_heads = ceil_div(params.queries.heads, params.masked() ? kMaskedHeads : 1);
   Job job{params,
-          {{arguments.grad_q_sums, tensors.grad_q, query_tiles, query_heads, params.key_dim, 1, score_factor},
+          {{arguments.grad_q_sums, tensors.grad_q, query_tiles, params.queries.heads, params.key_dim, 1, score_factor},
            key_side(arguments.grad_k_sums, tensors.grad_k, params.key_dim, score_factor),
            key_side(arguments.grad_v_sums, tensors.grad_v, params.value_dim, arguments.keep_scale)},
           arguments.tallies,
@@ -186,7 +207,8 @@ void round_sums(const BackwardArguments& arguments, const BackwardTensors& tenso
           arguments.work.table,
           arguments.summing == Summing::zeroed,
           arguments.mask};
-  const int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
+  int64_t blocks = job.gradients[0].blocks() + job.gradients[1].blocks() + job.gradients[2].blocks();
+  if (params.masked()) blocks = lesser<int64_t>(blocks, kResidentBlocks * launch.machine.multiprocessors);
   gpu::launch_kernel(kernel_for(params, arguments.grad_q_sums.width),
                      {blocks, kThreads, 0, /*early=*/true, /*streams=*/true}, job, launch,
                      "rounding the hopper backward's sums");
