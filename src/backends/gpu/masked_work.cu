@@ -30,9 +30,13 @@ constexpr int kBandSlope = 8;
 /// Long items that move ahead help only if enough short ones come after them. So all items of the ending go longest
 /// first. It lasts as long as so many of the longest item, but at most this share of the time.
 struct Ending {
-  float items = 4;
+  float items;
   float share = 0.75F;
 };
+
+/// The ending parts tiles from their neighbours. Tiles of keys then pass their queries' sums through memory.
+constexpr Ending kEndingOfQueries{4};
+constexpr Ending kEndingOfKeys{2};
 
 struct Job {
   Params params;
@@ -40,7 +44,7 @@ struct Job {
   MaskedWork work;
   Divisor numbers;
   Divisor sharing_heads;
-  Ending ending{};
+  Ending ending = work.over_keys ? kEndingOfKeys : kEndingOfQueries;
 };
 
 /// Whether a tile that starts after the one before also reaches each tile across later than that does.
