@@ -29,6 +29,9 @@ class MaskedPlanner {
  private:
   static constexpr int kSquares = kQueries * kKeys / (kGroupRows * kGroupRows);
 
+  /// Enough to cover a claim and the planning of its first step.
+  static constexpr int kStepsLeftAtLateClaim = 5;
+
   __device__ __forceinline__ gpu::TileLine line_of(const WorkItem& item, int head) const {
     const Extent& extent = kOverKeys ? item.sequence.keys : item.sequence.queries;
     return mask_.tiles.lines(kOverKeys).at(item.index, extent, item.tile, head);
@@ -114,9 +117,16 @@ class MaskedPlanner {
                      __reduce_max_sync(kWholeWarp, lane_index() == lane ? pooled : 0));
         const bool last = agreed(number == item.steps.end);
         queue_.push(planned_++, {own.tile, own.head + member, own.rank, own.flags | (last ? Step::kLast : 0U)}, lane);
-        if (last) return;
+        if (!last) continue;
+        if (kOverKeys && agreed(lane_index() == lane && own.is(Step::kFinishes))) delay_claim();
+        return;
       }
     }
+  }
+
+  /// Steps that finish sums may stall. An item claimed before that would start late, and stall those after it in turn.
+  __device__ __forceinline__ void delay_claim() {
+    queue_.reserve(planned_ + kMaskedQueueSlots - 1 - kStepsLeftAtLateClaim);
   }
 
   __device__ __forceinline__ void write_bits(const WorkItem& item, int head, int tile, int pooled) const {
