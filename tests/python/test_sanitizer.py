@@ -39,6 +39,7 @@ def on_cpu(x):
         "dense-d96": Case(queries=257, heads=1, dim=96, value_dim=88),
         "packed-d152": PACKED.but(dim=152),
         "dense-d192": Case(queries=257, heads=1, dim=192, causal=True),
+        "some-heads-saved": Case(queries=70, keys=2500, heads=3, kv_heads=1, dim=256),
         "deterministic-d192-v128": PACKED.but(dim=192, value_dim=128, deterministic=True),
         "softcap-alibi-d40": PADDED.but(dim=40, softcap=5.0, alibi="bh", chunk=50),
         "mask-bias": PADDED.but(dim=128, mask="b1qk", bias="1hqk", dropout=0.1),

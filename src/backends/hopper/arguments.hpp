@@ -3,6 +3,7 @@
 
 #include "backends/gpu/score_constants.hpp"
 #include "backends/gpu/work_list.hpp"
+#include "backends/hopper/backward/saved_squares.hpp"
 #include "backends/hopper/column_values.hpp"
 #include "backends/hopper/schedule/mask_plan.hpp"
 #include "backends/hopper/schedule/order.hpp"
@@ -136,6 +137,7 @@ struct BackwardArguments : CommonArguments {
   QuerySources sources;
   Overlap overlap;
   RowsMap left_grad_q;  // where warpgroups take halves narrower than a panel: ends with the first half
+  SavedSquares saved;   // with Summing::none
 };
 
 }  // namespace clearhead::detail::hopper

@@ -6,8 +6,10 @@
 #include "backends/hopper/forward/kernel.cuh"
 #elif defined(CLEARHEAD_PASS_backward)
 #include "backends/hopper/backward/kernel.cuh"
-#else
+#elif defined(CLEARHEAD_PASS_query_gradient)
 #include "backends/hopper/backward/query_gradient.cuh"
+#else
+#include "backends/hopper/backward/query_product.cuh"
 #endif
 
 namespace clearhead::detail::hopper {
@@ -47,12 +49,19 @@ Kernel backward_kernel() {
 }
 #define CLEARHEAD_INSTANTIATE(...) template Kernel backward_kernel<__VA_ARGS__>();
 
-#else
+#elif defined(CLEARHEAD_PASS_query_gradient)
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel query_gradient_kernel() {
-  return describe<QueryGradient<Element<kType>, kKeyDim, kVariant>, BackwardArguments>();
+  return describe<QueryGradient<Element<kType>, kKeyDim, kValueDim, kVariant>, BackwardArguments>();
 }
 #define CLEARHEAD_INSTANTIATE(...) template Kernel query_gradient_kernel<__VA_ARGS__>();
+
+#else
+template <DType kType, int kDim>
+Kernel query_product_kernel() {
+  return describe<QueryProduct<Element<kType>, kDim>, BackwardArguments>();
+}
+#define CLEARHEAD_INSTANTIATE(kType, kDim, ...) template Kernel query_product_kernel<kType, kDim>();
 #endif
 
 }  // namespace clearhead::detail::hopper

@@ -9,6 +9,7 @@ Kernel by_variant(Pass pass, const Params& params) {
   const auto of = [&]<Variant kVariant>() {
     if constexpr (has_query_pass({kKeyDim, kValueDim}, kVariant)) {
       if (pass == Pass::query_gradient) return query_gradient_kernel<kType, kKeyDim, kValueDim, kVariant>();
+      if (pass == Pass::query_product) return query_product_kernel<kType, kKeyDim>();
     }
     return pass == Pass::forward ? forward_kernel<kType, kKeyDim, kValueDim, kVariant>(forward_tile(params))
                                  : backward_kernel<kType, kKeyDim, kValueDim, kVariant>();

@@ -18,8 +18,10 @@ template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel backward_kernel();
 template <DType kType, int kKeyDim, int kValueDim, Variant kVariant>
 Kernel query_gradient_kernel();
+template <DType kType, int kDim>
+Kernel query_product_kernel();
 
-enum class Pass : std::uint8_t { forward, backward, query_gradient };
+enum class Pass : std::uint8_t { forward, backward, query_gradient, query_product };
 
 Kernel kernel_for(Pass pass, const Params& params);
 

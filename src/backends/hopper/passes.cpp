@@ -124,11 +124,15 @@ PanelSums place_key_sums(const BackwardArguments& arguments, const Params& param
   return sums;
 }
 
+bool recomputes_scores(const BackwardArguments& arguments) {
+  return arguments.summing == Summing::none && !arguments.saved.holds_all;
+}
+
 /// Returns where the side results' delta goes, if they need one. `whole` is the problem before MaskPieces packed it.
 float* lay_out_backward(BackwardArguments& arguments, const Params& params, const Params& whole,
                         const BackwardTensors& tensors, const Machine& machine, WorkspaceCursor& workspace) {
   const HeadClass heads = head_class_of(params);
-  const TileShape shape = backward_tile(heads);
+  const TileShape shape = backward_tile(heads, variant_of(params));
   const int splits = head_splits_for(params, shape, machine);
   arguments.head_splits = splits;
   arguments.heads_per_item = params.group() / splits;
@@ -154,7 +158,8 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   arguments.tallies = {nullptr, TileNumbers<kGroupRows>::of(params, params.queries), params.queries.heads};
   arguments.tallies.data = workspace.take<int>(arguments.tallies.size());
   const bool one_key_tile = params.keys.rows <= shape.keys;
-  if (arguments.summing == Summing::none) {
+  if (arguments.summing == Summing::none) arguments.saved = place_saved_squares(params, machine, workspace);
+  if (recomputes_scores(arguments)) {
     arguments.query_work = place_query_work(params, kQueryGradientTile, machine.multiprocessors, workspace);
     arguments.query_mask =
         place_mask_plan(params, kQueryGradientTile, /*over_keys=*/false, machine.multiprocessors, workspace);
@@ -182,6 +187,17 @@ void run_query_pass(const BackwardArguments& first_pass, const BackwardTensors& 
   const int64_t blocks = lesser<int64_t>(arguments.work.most_items(params), launch.machine.multiprocessors);
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes}, arguments, launch,
                      "starting the hopper query gradient");
+}
+
+void run_query_product(const BackwardArguments& first_pass, const BackwardTensors& tensors, const Launch& launch) {
+  BackwardArguments arguments = first_pass;
+  const Params& params = arguments.params;
+  arguments.grad_q = make_rows_map("q's gradient", params, params.queries, tensors.grad_q, params.key_dim, kWarpRows,
+                                   launch.workspace);
+  const Kernel kernel = kernel_for(Pass::query_product, params);
+  const int64_t blocks = lesser<int64_t>(arguments.saved.work.most_items(params), launch.machine.multiprocessors);
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, recomputes_scores(arguments)},
+                     arguments, launch, "starting the hopper query product");
 }
 
 }  // namespace
@@ -245,7 +261,7 @@ void run_backward(const Params& whole, const BackwardTensors& given, const Launc
   const BackwardTensors tensors = pieces.packed(given);
   const Kernel kernel = kernel_for(Pass::backward, params);
   const HeadClass heads = head_class_of(params);
-  const TileShape shape = backward_tile(heads);
+  const TileShape shape = backward_tile(heads, variant_of(params));
   BackwardArguments arguments{};
   float* delta = lay_out_backward(arguments, params, whole, tensors, launch.machine, workspace);
   set_inputs(arguments, params, shape, backward_maps_bias(heads), launch.workspace);
@@ -270,14 +286,15 @@ void run_backward(const Params& whole, const BackwardTensors& given, const Launc
 
   find_mask_pieces(whole, pieces, arguments.mask.tiles, launch);
   plan_mask(params, arguments.mask, launch);
-  if (arguments.summing == Summing::none) plan_mask(params, arguments.query_mask, launch);
+  if (recomputes_scores(arguments)) plan_mask(params, arguments.query_mask, launch);
   if (arguments.work.table != nullptr) prepare_backward(arguments, tensors, launch);
   // Even with no items one block runs, since the next kernel waits for the one before through it.
   const int64_t items = params.masked() ? arguments.mask.work.most_items : arguments.work.most_items(params);
   const int64_t blocks = greater<int64_t>(lesser<int64_t>(items, launch.machine.multiprocessors), 1);
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper backward");
-  if (arguments.summing == Summing::none) run_query_pass(arguments, tensors, launch);
+  if (recomputes_scores(arguments)) run_query_pass(arguments, tensors, launch);
+  if (arguments.saved.data != nullptr) run_query_product(arguments, tensors, launch);
   round_sums(arguments, tensors, launch);
   gpu::write_sink_gradient(whole, given, delta, launch);
   gpu::write_bias_gradient(whole, given, delta, launch);

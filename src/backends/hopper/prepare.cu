@@ -3,6 +3,7 @@
 #include "backends/gpu/warp_list.cuh"
 #include "backends/gpu/warp_search.cuh"
 #include "backends/gpu/work_list.cuh"
+#include "backends/hopper/backward/divide_heads.cuh"
 #include "backends/hopper/backward/query_blocks.cuh"
 #include "backends/hopper/prepare.hpp"
 
@@ -92,6 +93,7 @@ struct BackwardJob {
   BackwardTensors tensors;
   gpu::TwoPartList work;
   gpu::WorkList query_work;
+  SavedSquares saved;
   gpu::WorkPlace* places;
   QueryBlocks blocks;
   Tallies tallies;
@@ -217,8 +219,19 @@ __device__ void write_query_blocks(const BackwardJob& job, const Crew& crew) {
   }
 }
 
-__device__ __noinline__ void build_query_list(const BackwardJob& job) {
-  build_list(job.params, job.query_work);
+__device__ __noinline__ int lay_out_squares(const BackwardJob& job) {
+  return divide_heads(job.params, job.saved);
+}
+
+/// Those of the kernels for the query gradient.
+__device__ __noinline__ void build_query_lists(const BackwardJob& job, int saved_heads) {
+#pragma unroll 1
+  for (int saved = 0; saved < 2; ++saved) {
+    gpu::WorkList list = saved != 0 ? job.saved.work : job.query_work;
+    list.heads = saved != 0 ? saved_heads : list.heads - saved_heads;
+    __syncthreads();
+    if (list.table != nullptr) build_list(job.params, list);
+  }
 }
 
 /// The leading blocks call this.
@@ -241,8 +254,9 @@ __global__ void __launch_bounds__(kOverlapThreads, 1) prepare_backward_kernel(co
   if (lists) {
     write_zero_blocks(job.blocks);
     build_list(job.params, job.work.rest);
+    const int saved_heads = job.saved.data != nullptr ? lay_out_squares(job) : 0;
     write_places(job);
-    if (job.query_work.table != nullptr) build_query_list(job);
+    if (job.saved.data != nullptr || job.query_work.table != nullptr) build_query_lists(job, saved_heads);
     return;
   }
   if (leads) {
@@ -304,6 +318,7 @@ void prepare_backward(const BackwardArguments& arguments, const BackwardTensors&
                   .tensors = tensors,
                   .work = {arguments.work, arguments.overlap.leading_heads},
                   .query_work = arguments.query_work,
+                  .saved = arguments.saved,
                   .places = arguments.places,
                   .blocks = arguments.query_blocks,
                   .tallies = arguments.tallies,

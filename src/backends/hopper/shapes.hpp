@@ -126,13 +126,13 @@ inline TileShape forward_tile(const Params& params) {
   return reach >= 2048 || (heads.key_dim == 80 && whole && padded(tall) <= padded(usual)) ? tall : usual;
 }
 
-constexpr TileShape backward_tile(HeadClass heads) {
-  return {64, heads.value_dim <= 128 ? 128 : 64};
+/// Whether later kernels compute the query gradient, and the backward kernel only the other two.
+constexpr bool has_query_pass(HeadClass heads, Variant variant) {
+  return heads.key_dim > 128 && variant != Variant::general;
 }
 
-/// Whether query_gradient.cuh computes the query gradient, and the backward kernel only the other two.
-constexpr bool has_query_pass(HeadClass heads, Variant variant) {
-  return heads.value_dim > 128 && variant != Variant::general;
+constexpr TileShape backward_tile(HeadClass heads, Variant variant) {
+  return {64, heads.value_dim > 128 || has_query_pass(heads, variant) ? 64 : 128};
 }
 
 inline constexpr TileShape kQueryGradientTile{2 * kGroupRows, 64};

@@ -1,5 +1,6 @@
-// The backward's computing warpgroups for keys of 192 columns and values of 128. Each owns 64 of the tile's keys. Their
-// gradients leave room for one more fragment at a time, so the probabilities wait in 16 bits and little overlaps.
+// The backward's computing warpgroups for keys of 192 columns and values of 128, in the general variant. Each owns 64
+// of the tile's keys. Their gradients leave room for one more fragment at a time, so the probabilities wait in 16 bits
+// and little overlaps.
 #pragma once
 
 #include "backends/hopper/backward/scores.cuh"
@@ -11,8 +12,6 @@ template <class Shared>
 __device__ __forceinline__ void compute_heads_192(Shared& shared, const BackwardArguments& arguments, int group) {
   using T = typename Shared::T;
   using Packed = PackedFragment<Shared::kQueries>;
-  // Then the weights are the kept probabilities.
-  constexpr bool kPlain = Shared::kVariant == Variant::plain || Shared::kVariant == Variant::masked;
 
   const int first_key = group * kGroupRows;
   const BackwardScores<Shared> scores{shared, arguments, first_key};
@@ -41,15 +40,15 @@ __device__ __forceinline__ void compute_heads_192(Shared& shared, const Backward
       const Delivery delivery = Delivery::of(early.flags);
       if (!add) shared.v_ring(n).wait(n);
 
-      if constexpr (!kPlain) pack<T>(weights, products);
+      pack<T>(weights, products);
       multiply<T>(grad_v, kept, columns_of(shared.grad_out_of(step)), add);
-      if constexpr (!kPlain) await_products<0>(grad_v, kept, weights);
+      await_products<0>(grad_v, kept, weights);
       multiply<T>(products, rows_of(shared.v(n), first_key), rows_of(shared.grad_out_of(step)));
       await_products<0>(products, grad_v);
       if (last) shared.v_ring(n).release(n);
 
       Packed grad_scores;
-      scores.differentiate(grad_scores, kPlain ? kept : weights, products, step);
+      scores.differentiate(grad_scores, weights, products, step);
       scores.share(grad_scores, step);
       multiply<T>(grad_k, grad_scores, columns_of(shared.q_of(step)), add);
       scores.announce(step);

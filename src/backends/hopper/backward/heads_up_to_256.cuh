@@ -1,4 +1,4 @@
-// The backward's computing warpgroups for values of more than 128 columns, where a warpgroup has registers for only one
+// The backward's computing warpgroups for heads of more than 128 columns, where a warpgroup has registers for only one
 // gradient. The first rebuilds the probabilities and sums grad_v; the second takes them from it and sums grad_k.
 #pragma once
 
@@ -104,6 +104,8 @@ class WideHeads {
         if constexpr (Shared::kSumsQueries) {
           shared_.grad_scores_ring.acquire(step);
           scores_.share(grad_scores, step);
+        } else if (agreed(flags & Step::kSaved)) {
+          sender_.send_square(grad_scores);
         }
         multiply<T>(grad_k, grad_scores, columns_of(shared_.q_of(step)), add);
         if constexpr (Shared::kSumsQueries) scores_.announce(step);

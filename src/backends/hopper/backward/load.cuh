@@ -38,9 +38,11 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
     const TilePlace grad_start(arguments.grad_out, item.index, item.sequence.queries, 0, 0);
     const int first_block = arguments.query_blocks.numbers.first_of(item.index, item.sequence.queries.start);
     const int blocks = ceil_div(item.sequence.queries.length, kBlockColumns);
+    const int saved_heads = Shared::kSumsQueries ? 0 : arguments.saved.heads();
 
     for (bool first = true, last = false; !last; first = false, ++steps) {
-      const Step step = shared.next_step(position, arguments);
+      Step step = shared.next_step(position, arguments);
+      if (!Shared::kSumsQueries && step.head < saved_heads) step.flags |= Step::kSaved;
       last = agreed(step.is(Step::kLast));
       const int first_query = step.tile * Shared::kQueries;
       Barrier& landed = shared.q_ring.acquire(steps);

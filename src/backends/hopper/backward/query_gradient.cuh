@@ -1,16 +1,17 @@
-// The query gradient in a kernel of its own, for values of over 128 columns. Summing it over key tiles would be bound
-// by the L2 cache's rate of additions, so it is faster to compute the scores a second time. A persistent block takes
-// one tile of queries after another, and each of its two computing warpgroups keeps the gradient of 64 in registers.
+// The query gradient in a kernel of its own, for heads of over 128 columns. Summing it over key tiles would be bound
+// by the L2 cache's rate of additions, so it is faster to compute the scores a second time for the heads that are not
+// in SavedSquares. A persistent block takes one tile of queries after another, and each of its two computing
+// warpgroups keeps the gradient of 64 in registers.
 #pragma once
 
+#include "backends/hopper/backward/store_rows.cuh"
 #include "backends/hopper/key_notes.cuh"
-#include "backends/hopper/ptx/tma.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
 #include "backends/hopper/schedule/masked_steps.cuh"
 
 namespace clearhead::detail::hopper {
 
-template <class T, int kDim, Variant kVariant>
+template <class T, int kDim, int kValueDim, Variant kVariant>
 struct QueryGradient {
   static_assert(kVariant != Variant::general, "this kernel knows no changes to the scores");
   static constexpr int kQueries = kQueryGradientTile.queries;
@@ -30,7 +31,7 @@ struct QueryGradient {
 
   struct Shared {
     SharedTile<kQueries, kDim> q;  // and at last their gradient, unless kStagesApart
-    SharedTile<kQueries, kDim> grad_out;
+    SharedTile<kQueries, kValueDim> grad_out;
     SharedTile<kKeys, kDim> streamed[kStreamed];  // each step's values, then its keys
     Optional<kStagesApart, Staged> staged[kComputeWarps];
     KeyNotes<kKeys, kVariant> notes[4];
@@ -42,7 +43,9 @@ struct QueryGradient {
 
     __device__ __forceinline__ auto& streamed_at(uint32_t entry) { return streamed[streamed_ring.slot(entry)]; }
     __device__ __forceinline__ auto& k_of(uint32_t step) { return streamed_at(2 * step + 1); }
-    __device__ __forceinline__ auto& v_of(uint32_t step) { return streamed_at(2 * step); }
+    __device__ __forceinline__ auto& v_of(uint32_t step) {
+      return reinterpret_cast<SharedTile<kKeys, kValueDim>&>(streamed_at(2 * step));
+    }
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
 
@@ -51,6 +54,8 @@ struct QueryGradient {
 
   __device__ __forceinline__ void run() const {
     const int warp = uniform(threadIdx.x / 32);
+    const int saved_heads = arguments.saved.heads();
+    if (saved_heads == arguments.params.queries.heads) return;
     if (threadIdx.x == 0) {
       shared.items.init(kComputeWarps + 2);
       if constexpr (takes_masks(kVariant)) shared.steps.init(1);
@@ -64,7 +69,11 @@ struct QueryGradient {
 
     if (warp < 4) {
       shrink_registers<40>();
-      if (warp == 0) schedule_queries<kVariant, kQueries, kKeys>(shared.items, shared.steps, arguments);
+      if (warp == 0) {
+        gpu::WorkList list = arguments.work;
+        list.heads -= saved_heads;
+        schedule_queries<kVariant, kQueries, kKeys>(shared.items, shared.steps, arguments, list, saved_heads);
+      }
       if (warp == 1) load_queries();
       if (warp == 2) load_values_and_keys();
     } else {
@@ -101,11 +110,10 @@ struct QueryGradient {
       if (drops<kVariant>(arguments)) stream = DropoutStream(arguments.params.dropout, item.index, item.head);
 
       for_each_key_step<kVariant>(item, arguments, kKeys, shared.steps, steps, [&](const Step& step) {
-        const auto load = [&](const RowsMap& map, uint32_t entry) {
+        const auto load = [&](auto& tile, const RowsMap& map, uint32_t entry) {
           Barrier& landed = shared.streamed_ring.acquire(entry);
           if (elected()) {
-            load_tile(shared.streamed_at(entry), {map, item.index, item.sequence.keys, key_head, step.tile * kKeys},
-                      landed);
+            load_tile(tile, {map, item.index, item.sequence.keys, key_head, step.tile * kKeys}, landed);
           }
           landed.warp_arrives();  // for the notes
         };
@@ -113,8 +121,8 @@ struct QueryGradient {
         shared.notes[steps % 4].write(
             with_edges(step, arguments.params.band, item.sequence, {kQueries, kKeys}, item.tile, step.tile), item,
             drops<kVariant>(arguments), stream);
-        load(arguments.v, 2 * steps);
-        load(arguments.k, 2 * steps + 1);
+        load(shared.v_of(steps), arguments.v, 2 * steps);
+        load(shared.k_of(steps), arguments.k, 2 * steps + 1);
       });
       shared.items.release(n);
     }
@@ -157,7 +165,7 @@ struct QueryGradient {
       PackedFragment<kHeldColumns> held;
       shared.grad_out_ring.wait(n);
       hold(held, shared.grad_out, group * kGroupRows);
-      if constexpr (kHeldColumns == kDim) shared.grad_out_ring.release(n);
+      if constexpr (kHeldColumns == kValueDim) shared.grad_out_ring.release(n);
 
       for (bool add = false, last = false; !last; add = true, ++step) {
         const KeyNotes<kKeys, kVariant>& notes = shared.notes[step % 4];
@@ -174,7 +182,7 @@ struct QueryGradient {
         };
         const auto release_values = [&] {
           shared.streamed_ring.release(2 * step);
-          if (kHeldColumns < kDim && last) shared.grad_out_ring.release(n);
+          if (kHeldColumns < kValueDim && last) shared.grad_out_ring.release(n);
         };
         if constexpr (!kScoresFirst) start_grad_weights();
         if (!add) shared.q_ring.wait(n);
@@ -217,7 +225,7 @@ struct QueryGradient {
       }
 
       if constexpr (kStagesApart) {
-        store_apart(grad_q, item, warp);
+        store_query_rows<T>(grad_q, shared.staged[warp], arguments, item, warp);
       } else {
         sync_warpgroup(group);
         store_over_queries(grad_q, item, warp);
@@ -263,22 +271,6 @@ struct QueryGradient {
     }
     pack<T>(grad_scores, weights);
     pin(grad_scores);
-  }
-
-  __device__ __forceinline__ void store_apart(const Fragment<kDim>& grad_q, const WorkItem& item, int warp) const {
-    const float factor = arguments.scale * arguments.keep_scale;
-#pragma unroll
-    for (int first = 0; first < kDim; first += Staged::kColumns) {
-      if (elected()) await_stores_read();
-      __syncwarp();
-      store_scaled<T>(shared.staged[warp], 0, grad_q, first, factor, factor);
-      publish_shared_stores();
-      __syncwarp();
-      if (elected()) {
-        store_tile(shared.staged[warp], query_place(arguments.grad_q, item).moved(warp * kWarpRows, 0), first);
-        ptx::cp_async_bulk_commit_group();
-      }
-    }
   }
 
   /// Each warp stages its own rows where their queries were.

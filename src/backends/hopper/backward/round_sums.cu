@@ -187,7 +187,7 @@ const void* kernel_for(const Params& params, int width) {
 
 void round_sums(const BackwardArguments& arguments, const BackwardTensors& tensors, const Launch& launch) {
   const Params& params = arguments.params;
-  const TileShape shape = backward_tile(head_class_of(params));
+  const TileShape shape = backward_tile(head_class_of(params), variant_of(params));
   const float score_factor = arguments.scale * arguments.keep_scale;
   const auto key_side = [&](const PanelSums& sums, const Rows& target, int dim, float factor) {
     if (params.masked()) return Gradient{sums, target, {}, sums.heads, dim, 1, factor, shape.keys / kGroupRows};

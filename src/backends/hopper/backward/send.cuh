@@ -1,6 +1,6 @@
 // How gradients leave the backward's computing warpgroups: each puts them into parcels through its Sender. For each
 // step come the query gradient's panels. Before those of an item's last step come grad_v and grad_k, but in
-// heads_up_to_128.cuh grad_k follows them.
+// heads_up_to_128.cuh grad_k follows them. A saved square comes first.
 #pragma once
 
 #include "backends/hopper/backward/shared_memory.cuh"
@@ -58,6 +58,12 @@ class Sender {
     } else {
       send_panel(gradient, 0);
     }
+  }
+
+  /// See SavedSquares.
+  __device__ __forceinline__ void send_square(const PackedFragment<kGroupRows>& grad_scores) {
+    reserve();
+    send([&](Parcel& parcel) { store_packed(parcel.rounded, lane_offset(warp_first_row()), grad_scores); });
   }
 
   /// Item n's grad_k or grad_v. Sums are scaled when they are rounded, by a later kernel.

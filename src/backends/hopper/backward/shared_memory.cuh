@@ -13,8 +13,8 @@ struct BackwardShared {
   static constexpr int kValueDim = kValueColumns;
   static constexpr Variant kVariant = kKernelVariant;
   static constexpr bool kGeneral = kVariant == Variant::general;
-  static constexpr int kQueries = backward_tile({kKeyDim, kValueDim}).queries;
-  static constexpr int kKeys = backward_tile({kKeyDim, kValueDim}).keys;
+  static constexpr int kQueries = backward_tile({kKeyDim, kValueDim}, kVariant).queries;
+  static constexpr int kKeys = backward_tile({kKeyDim, kValueDim}, kVariant).keys;
   static constexpr int kGroups = Tallies::kWriters;
   static constexpr int kComputeWarps = 4 * kGroups;
   static constexpr int kQueryWarps = kKeyDim <= 64 ? 4 : 0;  // that compute nothing but the query gradient
@@ -30,8 +30,8 @@ struct BackwardShared {
   // What fits in shared memory.
   static constexpr int kKeyStages = kKeyDim <= 64 ? 2 : 1;
   static constexpr int kQueryStages = kKeyDim <= 64 ? (kGeneral ? 3 : 4) : !kSplitsKeys && kKeyDim < 256 ? 3 : 2;
-  static constexpr int kGradStages = kSplitsKeys ? kQueryStages : kSumsQueries ? 1 : 2;
-  static constexpr int kParcels = kKeyDim == 256 || (kKeyDim > 128 && kSplitsKeys) || (kHalves && kGeneral) ? 1 : 2;
+  static constexpr int kGradStages = kSplitsKeys ? kQueryStages : kSumsQueries ? 1 : kValueDim <= 128 ? 3 : 2;
+  static constexpr int kParcels = kKeyDim == 256 || (kKeyDim > 64 && kGeneral) ? 1 : 2;
 
   // Each computing warpgroup has a ring of parcels. But with kQueryWarps one ring is for the query gradient and one
   // for the other two, and each writer serves one slot of both.

@@ -116,6 +116,9 @@ class Writer {
       fetch_sum(side, step, panels.begin);
     }
 
+    if constexpr (!Shared::kSumsQueries) {
+      if (index_ == 1 && agreed(step.head < arguments_.saved.heads())) save_square(item, side, step);
+    }
     if (last && kCompact && !Shared::is_split(item, arguments_)) {
       write_both_sides(item);
     } else if (last) {
@@ -125,6 +128,14 @@ class Writer {
     }
     write_query_tile(item, last && !kCompact ? query_side(item) : side, step, panels);
     if (last && kKeysLast) write_key_side(item, false);
+  }
+
+  __device__ __forceinline__ void save_square(const WorkItem& item, const QuerySide& side, const Step& step) {
+    const bool has_queries = step.tile * Shared::kQueries < side.length;
+    const int origin = has_queries ? arguments_.saved.origin(side.first_tile + step.tile, step.head) : 0;
+    receive<false>([&](const Parcel& parcel, int) {
+      if (has_queries) store_once(arguments_.saved.data + (origin + item.tile), parcel.rounded);
+    });
   }
 
   __device__ __forceinline__ void write_both_sides(const WorkItem& item) {

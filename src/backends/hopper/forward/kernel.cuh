@@ -47,7 +47,7 @@ struct Forward {
       if (elected()) await_stores_read();
     } else {
       shrink_registers<kSupportRegisters>();
-      if (warp == 0) schedule_queries<kVariant, kQueries, kKeys>(shared.items, shared.steps, arguments);
+      if (warp == 0) schedule_queries<kVariant, kQueries, kKeys>(shared.items, shared.steps, arguments, arguments.work);
       if (warp == 1) load_queries_and_keys(shared, arguments);
       if (warp == 2) load_values(shared, arguments);
       if (warp == 3) probe_values_and_load_bias(shared, arguments, loads_bias);

@@ -270,7 +270,7 @@ struct InvariantForward {
       if (elected()) await_stores_read();
     } else {
       shrink_registers<kSupportRegisters>();
-      if (warp == 0) schedule(shared.items, arguments, {Shared::kQueries, Shared::kKeys});
+      if (warp == 0) schedule(shared.items, arguments, {Shared::kQueries, Shared::kKeys}, arguments.work);
       if (warp == 1) load_queries_and_any_keys(shared, arguments);
       if (warp == 2) load_any_values(shared, arguments);
       if (warp == 3 && !kInvariant) probe_paged_values(shared, arguments);

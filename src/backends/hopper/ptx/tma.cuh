@@ -30,10 +30,11 @@ struct TilePlace {
 
 /// `landed` has to expect the tile's bytes.
 template <class Tile>
-__device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Barrier& landed) {
+__device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Barrier& landed,
+                                          int panel_stride = Tile::kPanelBytes) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, tile.bytes + panel * Tile::kPanelBytes,
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, &tile.bytes[0] + panel * panel_stride,
                               place.descriptor, {panel * Tile::kStep, place.row, place.head, kClaimedRows, place.end},
                               &landed.state);
   }
@@ -41,9 +42,10 @@ __device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Ba
 
 /// For a barrier that waits for this tile alone.
 template <class Tile>
-__device__ __forceinline__ void load_tile(Tile& tile, const TilePlace& place, Barrier& landed) {
+__device__ __forceinline__ void load_tile(Tile& tile, const TilePlace& place, Barrier& landed,
+                                          int panel_stride = Tile::kPanelBytes) {
   landed.arrive_expecting(Tile::kBytes);
-  copy_tile(tile, place, landed);
+  copy_tile(tile, place, landed, panel_stride);
 }
 
 template <class Tile>
@@ -75,6 +77,32 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const TilePlace& pl
                               {first + panel * kPanelColumns, place.row, place.head, kClaimedRows, place.end},
                               tile.bytes + panel * Tile::kPanelBytes + row * Tile::kRowBytes);
   }
+}
+
+/// For what is written once and read once, much later: it is the first to leave the L2 cache.
+__device__ __forceinline__ uint64_t passing_through() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// Stores a tile as it lies in shared memory.
+template <class Tile>
+__device__ __forceinline__ void store_once(void* target, const Tile& tile) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(target),
+               "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&tile))), "n"(Tile::kBytes), "l"(passing_through())
+               : "memory");
+}
+
+/// `landed` has to expect the tile's bytes.
+template <class Tile>
+__device__ __forceinline__ void load_once(Tile& tile, const void* source, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&tile))),
+      "l"(source), "n"(Tile::kBytes), "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&landed))),
+      "l"(passing_through())
+      : "memory");
 }
 
 /// Until this thread's committed stores have left shared memory.

@@ -22,9 +22,7 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
   if (!params.masked()) return {};
   const bool sums = over_keys && summing_for(params) != Summing::none;
   const bool in_order = sums && params.deterministic;
-  const LineDetail of_queries = !over_keys || in_order ? LineDetail::bits
-                                : sums                 ? LineDetail::summaries
-                                                       : LineDetail::none;
+  const LineDetail of_queries = sums && !in_order ? LineDetail::summaries : LineDetail::bits;
   MaskPlan plan;
   plan.tiles =
       gpu::place_mask_tiles(params, shape, of_queries, over_keys ? LineDetail::bits : LineDetail::none, workspace);

@@ -16,14 +16,14 @@ class MaskedPlanner {
 
   /// The queue's length keeps this from claiming an item long before its turn. With an Overlap, only the items after
   /// the leading ones wait for the kernel before.
-  __device__ __forceinline__ void run(ItemQueue& items, bool overlaps = false) {
+  __device__ __forceinline__ void run(ItemQueue& items, bool overlaps, int first_head = 0) {
     if (overlaps) {
       acquire_early_inputs();
     } else {
       cudaGridDependencySynchronize();
     }
     hand_out</*kWhenWanted=*/false>(
-        items, [&](WorkItem& item) { return claim(item); }, [&](const WorkItem& item) { plan(item); });
+        items, [&](WorkItem& item) { return claim(item, first_head); }, [&](const WorkItem& item) { plan(item); });
   }
 
  private:
@@ -37,10 +37,13 @@ class MaskedPlanner {
     return mask_.tiles.lines(kOverKeys).at(item.index, extent, item.tile, head);
   }
 
-  __device__ __forceinline__ bool claim(WorkItem& item) const {
+  __device__ __forceinline__ bool claim(WorkItem& item, int first_head) const {
     const int count = mask_.work.counter->items;
     const int leading = mask_.work.counter->leading_items;
-    const int number = next_number(*mask_.work.counter);
+    int number = next_number(*mask_.work.counter);
+    while (first_head != 0 && agreed(number < count && mask_.work.item_at(number).head < first_head)) {
+      number = next_number(*mask_.work.counter);
+    }
     if (kOverKeys && agreed(number >= leading)) cudaGridDependencySynchronize();
     if (agreed(number >= count)) return false;
     if (lane_index() == 0) {
@@ -161,15 +164,17 @@ class MaskedPlanner {
   uint32_t planned_ = 0;
 };
 
-/// The scheduling warp of a kernel whose items are tiles of queries, with a mask or without.
+/// The scheduling warp of a kernel whose items are tiles of queries, with a mask or without. It leaves out the heads
+/// before `first_head`, and so does `list`.
 template <Variant kVariant, int kQueries, int kKeys, class Queue>
-__device__ __forceinline__ void schedule_queries(ItemQueue& items, Queue& steps, const CommonArguments& arguments) {
+__device__ __forceinline__ void schedule_queries(ItemQueue& items, Queue& steps, const CommonArguments& arguments,
+                                                 const gpu::WorkList& list, int first_head = 0) {
   if constexpr (takes_masks(kVariant)) {
     const auto complete = [](Step& /*step*/, const WorkItem& /*item*/) {};
     using Planner = MaskedPlanner<false, kQueries, kKeys, Queue, decltype(complete)>;
-    if (has_mask<kVariant>(arguments)) return Planner(steps, arguments, complete).run(items);
+    if (has_mask<kVariant>(arguments)) return Planner(steps, arguments, complete).run(items, false, first_head);
   }
-  schedule(items, arguments, {kQueries, kKeys});
+  schedule(items, arguments, {kQueries, kKeys}, list, first_head);
 }
 
 /// The same for tiles of keys. With kSums, their steps add to the query gradient.

@@ -40,7 +40,7 @@ Summing summing_for(const Params& params) {
   if (params.masked()) return Summing::finished;  // but see MaskedSum
   const ReachLimits limits = reach_limits(params, heads);
   const int reach = typical_reach(params);
-  const bool one_key_tile = params.keys.rows <= backward_tile(heads).keys;
+  const bool one_key_tile = params.keys.rows <= backward_tile(heads, variant_of(params)).keys;
   if (one_key_tile || params.deterministic || reach <= limits.finished_up_to) return Summing::finished;
   return reach >= limits.zeroed_from ? Summing::zeroed : Summing::started;
 }
@@ -62,13 +62,17 @@ int head_splits_for(const Params& params, TileShape shape, const Machine& machin
 }
 
 // A section is one item for each block. The last has more, so that its long and short tiles even out.
-gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks, WorkspaceCursor& workspace) {
+gpu::WorkList query_work(const Params& params, TileShape shape, int blocks) {
   // Query heads that share their keys take no more of the cache than one does.
   const int items = blocks * lesser(params.group(), 64);
-  gpu::WorkList work{.tile_rows = shape.queries,
-                     .heads = params.queries.heads,
-                     .section_items = items,
-                     .last_section_items = (typical_reach(params) >= 2048 ? 3 : 2) * items};
+  return {.tile_rows = shape.queries,
+          .heads = params.queries.heads,
+          .section_items = items,
+          .last_section_items = (typical_reach(params) >= 2048 ? 3 : 2) * items};
+}
+
+gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks, WorkspaceCursor& workspace) {
+  gpu::WorkList work = query_work(params, shape, blocks);
   if (params.ragged() || (!params.masked() && work.most_items(params) > blocks)) place_tables(work, params, workspace);
   return work;
 }
@@ -83,10 +87,10 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
   const int steps = heads_per_item * ceil_div(typical_reach(params), shape.queries);
   // A part takes several of a small head's steps to arrive, and more than one where each waits for the one before.
   const bool finishes = summing == Summing::finished;
-  const double lag = finishes && heads.key_dim <= 64    ? 4
-                     : finishes && params.deterministic ? 2.5
-                     : heads == HeadClass{192, 128}     ? 2
-                                                        : 1;
+  const double lag = finishes && heads.key_dim <= 64                            ? 4
+                     : finishes && params.deterministic                         ? 2.5
+                     : heads == HeadClass{192, 128} && summing != Summing::none ? 2
+                                                                                : 1;
   return {.over_keys = true,
           .tile_rows = shape.keys,
           .heads = params.keys.heads * head_splits,

@@ -21,6 +21,9 @@ Summing summing_for(const Params& params);
 /// The fewest items into which to split each key head's query heads, so that they fill the GPU and share its cache.
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine);
 
+/// Without its tables.
+gpu::WorkList query_work(const Params& params, TileShape shape, int blocks);
+
 /// A dense problem with at most one item for each of the `blocks` gets no table, and so needs no workspace.
 gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks, WorkspaceCursor& workspace);
 

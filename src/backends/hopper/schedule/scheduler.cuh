@@ -59,8 +59,9 @@ __device__ __forceinline__ int next_number(gpu::WorkCounter& counter) {
 
 /// For tiles of queries. A block's first item is its own, and the list's kernel lets this one start only once the
 /// inputs are ready. So that item has to wait for the list only if the sequences are ragged and do not fit a warp.
-__device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments& arguments, TileShape shape) {
-  const gpu::WorkList& list = arguments.work;
+/// The list counts heads from `first_head`.
+__device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments& arguments, TileShape shape,
+                                         const gpu::WorkList& list, int first_head = 0) {
   const Params& params = arguments.params;
   const bool ragged = list.sorted != nullptr;
   bool first = true;
@@ -81,7 +82,8 @@ __device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments
         if (by_lanes) continue;
         return false;
       }
-      const gpu::WorkPlace place = list.locate(own.run, number);
+      gpu::WorkPlace place = list.locate(own.run, number);
+      place.head += first_head;
       if (by_lanes ? place.sequence == own.position : lane_index() == 0) {
         const gpu::ListedSequence listed =
             by_lanes ? gpu::ListedSequence{own.sequence, lane_index()} : listed_sequence(list, params, place.sequence);

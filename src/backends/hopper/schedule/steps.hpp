@@ -84,6 +84,7 @@ struct alignas(16) Step {
     kStoredDirectly = 8,  // see stored_directly
     kFinishes = 16,       // its item is the last of several to add to this query tile, and rounds the sum
     kAddsToZeros = 32,    // see MaskedSum
+    kSaved = kFinishes,   // in a kernel that sums nothing; see SavedSquares
   };
 
   int tile;
