@@ -232,9 +232,11 @@ class Writer {
   __device__ __forceinline__ void await_parts(const QuerySide& side, const Step& step, Range panels, int count) const {
     if (!elected()) return;
     const cuda::atomic_ref<int, cuda::thread_scope_device> tally(tally_of(side, step, panels));
-    while (tally.load(cuda::memory_order_acquire) < count) {
+    // Busy polling slows the computing warps by up to 8%, and most if each try acquires, which empties the L1 cache.
+    while (tally.load(cuda::memory_order_relaxed) < count) {
+      __nanosleep(100);
     }
-    ptx::fence_proxy_async(ptx::space_global);
+    acquire_early_inputs();
   }
 
   /// Loads a panel's sum into the next parcel, which this writer has emptied.
