@@ -9,7 +9,7 @@ namespace clearhead::detail::hopper {
 
 template <class T, int kKeyDim, int kValueDim, Variant kVariant, int kQueries, int kKeys>
 struct Forward {
-  using Shared = ForwardShared<T, kKeyDim, kValueDim, kVariant, kQueries, kKeys>;
+  using Shared = ForwardShared<ForwardTiles<ForwardSizes<T, kKeyDim, kValueDim, kVariant, kQueries, kKeys>>>;
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
 
   static constexpr int kBlocksPerMultiprocessor = Shared::kPaired ? 2 : 1;

@@ -7,7 +7,7 @@
 namespace clearhead::detail::hopper {
 
 template <class Element, int kKeyColumns, int kValueColumns, Variant kTheVariant, int kTileQueries, int kTileKeys>
-struct ForwardShared {
+struct ForwardSizes {
   using T = Element;
   static constexpr int kKeyDim = kKeyColumns;
   static constexpr int kValueDim = kValueColumns;
@@ -26,19 +26,37 @@ struct ForwardShared {
   static constexpr int kStages = kPaired ? 3 : kKeyDim <= 64 ? 4 : kTall ? 3 : 2;
   static constexpr int kQueryStages = kKeyDim <= 64 || (kKeyDim <= 128 && !kGeneral && !kTall) ? 2 : 1;
   static constexpr int kStagedColumns = kKeyDim <= 128 && !kTall ? kValueDim : lesser(kValueDim, kPanelColumns);
+};
+
+// Items and steps are numbered in the order in which a block takes them.
+template <class Sizes>
+struct ForwardTiles : Sizes {
+  SharedTile<Sizes::kQueries, Sizes::kKeyDim> q[Sizes::kQueryStages];
+  SharedTile<Sizes::kKeys, Sizes::kKeyDim> k[Sizes::kStages];
+  SharedTile<Sizes::kKeys, Sizes::kValueDim> v[Sizes::kStages];
+  SharedTile<kWarpRows, Sizes::kStagedColumns> out[Sizes::kComputeWarps];
+
+  __device__ __forceinline__ auto& k_of(uint32_t step) { return k[step % Sizes::kStages]; }
+  __device__ __forceinline__ auto& v_of(uint32_t step) { return v[step % Sizes::kStages]; }
+  __device__ __forceinline__ static int v_panel_stride(uint32_t /*step*/) { return Sizes::kKeys * kPanelRowBytes; }
+};
+
+template <class Tiles>
+struct ForwardShared : Tiles {
+  using Tiles::kComputeWarps;
+  using Tiles::kGroups;
+  using Tiles::kKeys;
+  using Tiles::kStages;
+  using Tiles::kVariant;
 
   /// Notes arrive with a step's keys, but are read after those are released; so there are more of them than stages.
   static constexpr int kNotes = kStages > 2 ? 8 : 4;
 
-  SharedTile<kQueries, kKeyDim> q[kQueryStages];
-  SharedTile<kKeys, kKeyDim> k[kStages];
-  SharedTile<kKeys, kValueDim> v[kStages];
-  SharedTile<kWarpRows, kStagedColumns> out[kComputeWarps];
-  Optional<kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
+  Optional<Tiles::kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
   KeyNotes<kKeys, kVariant> notes[kNotes];
   ItemQueue items;
   KeyStepQueue<kVariant> steps;
-  Ring<kQueryStages> q_ring;
+  Ring<Tiles::kQueryStages> q_ring;
   Ring<kStages> k_ring;
   Ring<kStages> v_ring;
   Ring<1> bias_ring[kGroups];
@@ -56,10 +74,7 @@ struct ForwardShared {
     for (int group = 0; group < kGroups; ++group) bias_ring[group].init(1, 4);
   }
 
-  // Items and steps are numbered in the order in which this block takes them.
-  __device__ __forceinline__ auto& q_of(uint32_t item) { return q[q_ring.slot(item)]; }
-  __device__ __forceinline__ auto& k_of(uint32_t step) { return k[k_ring.slot(step)]; }
-  __device__ __forceinline__ auto& v_of(uint32_t step) { return v[v_ring.slot(step)]; }
+  __device__ __forceinline__ auto& q_of(uint32_t item) { return this->q[q_ring.slot(item)]; }
   __device__ __forceinline__ auto& notes_of(uint32_t step) { return notes[step % kNotes]; }
 };
 

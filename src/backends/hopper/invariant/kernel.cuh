@@ -4,6 +4,7 @@
 
 #include "backends/hopper/forward/compute.cuh"
 #include "backends/hopper/invariant/load.cuh"
+#include "backends/hopper/invariant/output.cuh"
 #include "backends/hopper/invariant/segments.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
 
@@ -102,47 +103,6 @@ class InvariantRows {
   bool segment_ended_;
 };
 
-template <class T, int kKeyDim, int kValueDim, int kKeys>
-struct InvariantShared : ForwardShared<T, kKeyDim, kValueDim, Variant::plain, 2 * kGroupRows, kKeys> {
-  SharedTile<16, kPanelColumns> ones;
-};
-
-/// The output's last panel, and eight more columns.
-template <int kColumns>
-struct LastPanelAndSums {
-  Fragment<kColumns>& output;
-  Fragment<8>& sums;
-
-  __device__ __forceinline__ float& operator[](int i) {
-    return i < kPanelColumns / 2 ? output[(kColumns - kPanelColumns) / 2 + i] : sums[i - kPanelColumns / 2];
-  }
-};
-
-/// Starts output += weights · values, and sums the weights as they were rounded: no sample of the values may decide on
-/// that for an invariant row (see forward/probe.cuh). The product takes a block of ones for one more panel of values.
-template <class Shared>
-__device__ __forceinline__ void start_output(Fragment<Shared::kValueDim>& output, Fragment<8>& sums,
-                                             PackedFragment<Shared::kKeys>& weights, Shared& shared, uint32_t step,
-                                             bool add) {
-  using T = typename Shared::T;
-  constexpr int kBefore = Shared::kValueDim - kPanelColumns;
-  const auto values = columns_of(shared.v_of(step));
-  const auto last_panel = columns_of(shared.v_of(step), kBefore / kPanelColumns);
-  LastPanelAndSums<Shared::kValueDim> rest{output, sums};
-  define_for_old_ptxas(output, add);
-  open_group();
-#pragma unroll
-  for (int part = 0; part < Shared::kKeys / 16; ++part) {
-    const uint32_t* left = weights.words + 4 * part;
-    if constexpr (kBefore > 0) {
-      Instruction<kBefore>::template issue<T, Major::MN>(output, left, values.descriptor(part), add || part > 0);
-    }
-    Instruction<kPanelColumns + 8>::issue<T, Major::MN>(
-        rest, left, last_panel.descriptor_followed_by(part, descriptor_start(shared.ones.bytes)), add || part > 0);
-  }
-  close_group();
-}
-
 /// The steps of all segments of all items form one stream, as in compute_streamed.
 template <class Shared>
 __device__ __forceinline__ void compute_in_segments(Shared& shared, const InvariantArguments& arguments, int group,
@@ -223,7 +183,9 @@ __device__ __forceinline__ void compute_in_segments(Shared& shared, const Invari
 /// Without kInvariant it reads pages for the plain forward's arithmetic, which is faster.
 template <class T, int kKeyDim, int kValueDim, bool kInvariant>
 struct InvariantForward {
-  using Shared = InvariantShared<T, kKeyDim, kValueDim, invariant_tile({kKeyDim, kValueDim}).keys>;
+  using Sizes =
+      ForwardSizes<T, kKeyDim, kValueDim, Variant::plain, 2 * kGroupRows, invariant_tile({kKeyDim, kValueDim}).keys>;
+  using Shared = ForwardShared<std::conditional_t<kInvariant, TilesWithOnes<Sizes>, ForwardTiles<Sizes>>>;
   static_assert(sizeof(Shared) <= kSharedBytes, "the tiles do not fit in shared memory");
   static_assert(32 * Shared::kComputeWarps == kInvariantComputeThreads);
 
@@ -250,11 +212,8 @@ struct InvariantForward {
       prefetch_descriptor(arguments.k);
       prefetch_descriptor(arguments.v);
       prefetch_descriptor(arguments.out);
-    } else if (kInvariant && warp >= 8) {
-      constexpr uint32_t kOnes = invariant::kPairOfOnes<T>;
-      static_assert(sizeof(shared.ones) == 128 * sizeof(uint4));
-      reinterpret_cast<uint4*>(shared.ones.bytes)[threadIdx.x % 128] = {kOnes, kOnes, kOnes, kOnes};
-      publish_shared_stores();
+    } else if constexpr (kInvariant) {
+      if (warp >= 8) write_ones<T>(shared.ones);
     }
     __syncthreads();
     cudaTriggerProgrammaticLaunchCompletion();

@@ -28,11 +28,12 @@ class KeyTiles {
 
   /// acquire() waits for room, and returns the barrier that announces the tile.
   template <class Acquire>
-  __device__ __forceinline__ Barrier& load(Tile& tile, int number, Acquire acquire) {
+  __device__ __forceinline__ Barrier& load(Tile& tile, int number, Acquire acquire,
+                                           int panel_stride = Tile::kPanelBytes) {
     const int first_key = number * Tile::kRows;
     if (!arguments_.params.paged()) {
       Barrier& landed = acquire();
-      if (elected()) load_tile(tile, start_.moved(first_key, 0), landed);
+      if (elected()) load_tile(tile, start_.moved(first_key, 0), landed, panel_stride);
       return landed;
     }
     // Starting the copies takes most of a step, so the pages are asked for a step ahead.
@@ -44,7 +45,9 @@ class KeyTiles {
     for (int row = 0; row < Tile::kRows; row += kWarpSize * box_keys) {
       if (row != 0) own = place_of(page_of(first_key, row), first_key, row);
       const int own_row = row + lane_index() * box_keys;
-      if (own_row < Tile::kRows) copy_tile(reinterpret_cast<Tile&>(tile.bytes[own_row * Tile::kRowBytes]), own, landed);
+      if (own_row < Tile::kRows) {
+        copy_tile(reinterpret_cast<Tile&>(tile.bytes[own_row * Tile::kRowBytes]), own, landed, panel_stride);
+      }
       __syncwarp();
     }
     return landed;
@@ -124,7 +127,9 @@ __device__ __forceinline__ void load_any_values(Shared& shared, const InvariantA
     KeyTiles<SharedTile<Shared::kKeys, Shared::kValueDim>> values(arguments, arguments.v, item);
     shared.first_queries_landed.wait(0);
     for_each_tile(item, Shared::kKeys, [&](const Step& step) {
-      values.load(shared.v_of(steps), step.tile, [&]() -> Barrier& { return shared.v_ring.acquire(steps); });
+      values.load(
+          shared.v_of(steps), step.tile, [&]() -> Barrier& { return shared.v_ring.acquire(steps); },
+          shared.v_panel_stride(steps));
       ++steps;
     });
     shared.items.release(n);

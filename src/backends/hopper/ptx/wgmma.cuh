@@ -22,6 +22,12 @@ struct Operand {
     return uint64_t{kSwizzle128 | kEightRows} << 32U | (start + (bytes / 16 + (kNextPanel << 16U)));
   }
 
+  /// Likewise, but the panels start this many bytes apart.
+  __device__ __forceinline__ uint64_t descriptor_spread(int step, uint32_t panel_stride) const {
+    static_assert(kMajor == Major::MN);
+    return (descriptor(0) & ~uint64_t{~0U}) | (start + (panel_stride / 16 << 16U) + step * Tile::kRowBytes);
+  }
+
   /// Likewise, but the next panel's 16 rows start at `next`, which lies after this tile.
   __device__ __forceinline__ uint64_t descriptor_followed_by(int step, uint32_t next) const {
     static_assert(kMajor == Major::MN);
