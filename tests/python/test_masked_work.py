@@ -53,6 +53,7 @@ def test_long_and_uneven_lines(gpu_target, heads, ranges_of, deterministic):
 
 
 MANY = Case(pack=(150, 0, 17, 129, 270, 1) * 10, tail=5, heads=16, kv_heads=8)
+GROUPED = Case(queries=1500, kv_heads=2, causal=True, mask=Pattern("ranges", "scattered", entries=2))
 CROWDED = {
     "ranges": MANY.but(mask=Pattern("ranges", "scattered", "1g", entries=2)),
     "ranges-deterministic": MANY.but(mask=Pattern("ranges", "scattered", "1h"), deterministic=True, dim=128),
@@ -65,6 +66,9 @@ CROWDED = {
     "booleans": Case(queries=900, keys=4200, batch=2, dim=128, mask="b1qk", mask_block=200),
     "key-padding": Case(queries=500, batch=40, heads=6, mask="b11k", mask_block=100),
     "query-padding": Case(queries=500, batch=3, mask="b1q1", mask_block=100),
+    "split-by-heads": GROUPED.but(heads=24, dim=128, dropout=0.1),
+    "split-by-heads-in-order": GROUPED.but(heads=16, dim=256, deterministic=True),
+    "split-prime-group": GROUPED.but(heads=14),
     "one-key-tile": Case(queries=9000, keys=77, heads=8, kv_heads=1, dim=128, mask=Pattern("ranges")),
 }
 

@@ -96,7 +96,7 @@ class Orderer {
     if (threadIdx.x != 0) return;
     const bool leads =
         shared_.trailing_start < kStarts && total / kStarts * shared_.trailing_start >= work_.leading_steps;
-    *work_.counter = {{items, 0, leads ? shared_.trailing_place : 0}, shared_.slots, head_by_head_};
+    *work_.counter = {{items, 0, leads ? shared_.trailing_place : 0}, shared_.slots};
   }
 
  private:
@@ -132,7 +132,22 @@ class Orderer {
 
   __device__ int items_of(const MaskedEntry& entry) const {
     if (entry.sequence < 0) return 0;
-    return work_.most_slots != 0 && entry.steps >= 2 * piece_ ? entry.steps / piece_ : 1;
+    if (work_.most_slots == 0 || entry.steps < 2 * piece_) return 1;
+    const int most = entry.steps / piece_;
+    if (most > work_.unit_heads) return most;
+    for (int count = most; 2 * count > most; --count) {
+      if (splits_by_heads(count)) return count;
+    }
+    return most;
+  }
+
+  __device__ int heads_in_a_row() const {
+    return head_by_head_ ? 1 : lesser(lines_.sharing_heads, work_.unit_heads);
+  }
+
+  /// Such pieces all start at the last queries, and so share the cache with those of the neighbouring tiles.
+  __device__ bool splits_by_heads(int count) const {
+    return heads_in_a_row() == work_.unit_heads && work_.unit_heads % count == 0;
   }
 
   __device__ int cost_of(const MaskedEntry& entry) const {
@@ -305,7 +320,7 @@ class Orderer {
       open_chain = __shfl_sync(kWholeWarp, chain, kWarpSize - 1);
       if (items == 0) return;
       work_.entries[index].chain = entry.tile - (index - chain);
-      const MaskedItem item{entry.sequence, unit_of(index), entry.tile, -1, {0, entry.steps}};
+      const MaskedItem item{entry.sequence, unit_of(index), entry.tile, -1, {0, entry.steps}, heads_in_a_row()};
       work_.items[place] = item;
       if (items > 1) split(item, work_.items + place, items);
       if (work_.leading_units == 0 || item.head < work_.leading_units) return;
@@ -320,10 +335,11 @@ class Orderer {
     const int first_slot = atomicAdd(&shared_.slots, count);
     const int length = whole.steps.end / count;
     const int longer = whole.steps.end % count;
+    const int run = splits_by_heads(count) ? whole.run / count : whole.run;
 #pragma unroll 1
     for (int n = 0, step = 0; n < count; ++n) {
       const Range steps{step, step + length + (n < longer ? 1 : 0)};
-      pieces[n] = {whole.sequence, whole.head, whole.tile, first_slot + n, steps};
+      pieces[n] = {whole.sequence, whole.head, whole.tile, first_slot + n, steps, run};
       work_.splits[first_slot + n] = {whole.sequence, whole.head, whole.tile, n == 0 ? count : 0};
       step = steps.end;
     }
@@ -336,11 +352,11 @@ class Orderer {
   Shared& shared_;
   const int warp_ = thread_index() / kWarpSize;
   const int lane_ = lane_index();
-  int count_;   // of entries
-  Range own_;   // the warp's entries
-  float time_;  // in steps, if all blocks had the same
-  int piece_;   // the fewest steps of a piece
-  bool head_by_head_;
+  int count_;          // of entries
+  Range own_;          // the warp's entries
+  float time_;         // in steps, if all blocks had the same
+  int piece_;          // the fewest steps of a piece
+  bool head_by_head_;  // nearly all of the work lies in a band
 };
 
 __global__ void __launch_bounds__(kThreads, 1) order(const __grid_constant__ Job job) {

@@ -15,6 +15,7 @@ struct alignas(8) MaskedItem {
   int tile;
   int slot;     // of a split tile's partial sums, or -1
   Range steps;  // for a tile of keys: among its seen tiles, each counted once for each head
+  int run;      // there too: how many heads take each tile in a row; see hopper::QuerySteps
 };
 
 /// One tile of one unit.
@@ -35,7 +36,6 @@ struct SplitTile {
 
 struct MaskedCounter : WorkCounter {
   int slots;
-  int head_by_head;  // see hopper::QuerySteps; nearly all of the work lies in a band
 };
 
 struct MaskedWork {

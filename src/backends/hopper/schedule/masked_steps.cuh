@@ -56,9 +56,7 @@ class MaskedPlanner {
       item.sequence = sequence_of(arguments_.params, item.index);
       find_steps(item, arguments_.params.band, {kQueries, kKeys}, kOverKeys);
       if (kOverKeys) {
-        item.run = mask_.work.counter->head_by_head != 0
-                       ? 1
-                       : lesser(mask_.tiles.of_keys.sharing_heads, mask_.work.unit_heads);
+        item.run = listed.run;
       } else {
         const gpu::LineSummary line = *line_of(item, item.head).summary;
         item.streamed = line.span();
@@ -99,7 +97,11 @@ class MaskedPlanner {
   __device__ __forceinline__ void plan_word(const WorkItem& item, int head, int word, int& number) {
     const gpu::TileBits* at = line_of(item, head).bits + word;
     const gpu::TileBits bits = *at;
-    if (agreed(bits.seen == 0)) return;
+    const int count = __popc(bits.seen) * run_of_heads(item);
+    if (agreed(kOverKeys ? number + count <= greater(item.steps.begin, number) : bits.seen == 0)) {
+      number += count;  // none, or all are an earlier piece's
+      return;
+    }
     int pooled = bits.cut != 0 ? mask_.first_pooled[at - mask_.tiles.lines(kOverKeys).bits] : 0;
     pooled += __popc(bits.cut & ((1U << lane_index()) - 1));
     Step own{word * gpu::kTilesPerWord + lane_index(), head, 0, 0};

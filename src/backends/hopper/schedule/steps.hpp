@@ -18,9 +18,9 @@ struct WorkItem {
   Range streamed;  // the other side's tiles that positions leave visible
   Range whole;     // those of them in which positions hide nothing
   Range steps;     // under a mask; see gpu::MaskedItem
-  int run;         // in the backward under a mask: how many heads take each tile in a row
+  int run;         // likewise
   union {
-    int slot;           // there too; see gpu::MaskedItem
+    int slot;           // likewise
     bool sums_rounded;  // in the forward; see probe.cuh
   };
 };
