@@ -1,4 +1,4 @@
-"""Above 128 columns of values, hopper saves the scores' gradients of the heads that fit, and recomputes the others."""
+"""Above head size 128, hopper saves the scores' gradients of the heads that fit, and recomputes the others."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ SOME_FIT = Case(queries=330, keys=4200, heads=6, kv_heads=2)
 NONE_FITS = Case(queries=330, keys=4200, heads=1)
 
 
-@pytest.mark.parametrize("dim", [136, 192, 256])
+@pytest.mark.parametrize(("dim", "value_dim"), [(136, 136), (192, 128), (184, 192), (256, 256)])
 @pytest.mark.parametrize("size", [ALL_FIT, SOME_FIT, NONE_FITS], ids=["all", "some", "none"])
 @named(
     {
@@ -27,8 +27,8 @@ NONE_FITS = Case(queries=330, keys=4200, heads=1)
         "blocks-dropout": {"mask": Pattern("indices", "documents", entries=5, block=(1, 64)), "dropout": 0.1},
     }
 )
-def test_each_division_of_the_heads(case, size, dim, target):
-    check(size.but(dim=dim, **case), target)
+def test_each_division_of_the_heads(case, size, dim, value_dim, target):
+    check(size.but(dim=dim, value_dim=value_dim, **case), target)
 
 
 @named(

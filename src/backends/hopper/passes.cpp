@@ -136,7 +136,7 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   const int splits = head_splits_for(params, shape, machine);
   arguments.head_splits = splits;
   arguments.heads_per_item = params.group() / splits;
-  arguments.summing = summing_for(params);
+  arguments.summing = summing_for(params, splits, machine);
   arguments.work = key_work(params, shape, splits, arguments.summing, machine);
   const bool alone = items_stand_alone(params, arguments.work, splits, machine);
   if (!alone) {

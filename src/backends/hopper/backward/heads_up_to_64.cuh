@@ -82,7 +82,7 @@ __device__ __forceinline__ void compute_query_side_up_to_64(Shared& shared, cons
       const uint32_t flags = shared.next_step(position, arguments).flags;
       last = agreed(flags & Step::kLast);
       const Delivery delivery = Delivery::of(flags);
-      shared.grad_scores_ring.wait(step);
+      shared.grad_scores_ring.wait_asleep(step);
       publish_shared_stores();  // those of the other warpgroups, whose time is dearer
       multiply<typename Shared::T>(grad_q, columns_of(shared.grad_scores_of(step)), columns_of(shared.k(n)));
       await_products<0>(grad_q);

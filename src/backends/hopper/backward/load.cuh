@@ -59,7 +59,7 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
       if (last) shared.items.wanted.warp_arrives();
       if (first) {
         Barrier& k_landed = shared.k_ring(n).acquire(n);
-        if (elected()) load_tile(shared.k(n), key_place(arguments.k), k_landed);
+        if (elected()) load_tile<Use::once>(shared.k(n), key_place(arguments.k), k_landed);
       }
 
       if constexpr (Shared::kStagesBias) {
@@ -77,7 +77,7 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
       }
       if (first) {
         Barrier& v_landed = shared.v_ring(n).acquire(n);
-        if (elected()) load_tile(shared.v(n), key_place(arguments.v), v_landed);
+        if (elected()) load_tile<Use::once>(shared.v(n), key_place(arguments.v), v_landed);
       }
     }
     shared.items.release(n);

@@ -90,7 +90,8 @@ class Writer {
     Cursor& next = kCompact && kOfKeys ? next_of_keys_ : next_;
 #pragma unroll
     for (int served = 0; served < kServed; ++served) {
-      shared_.parcel_rings[ring_of(served, kOfKeys)].wait(next.number());
+      auto& ring = shared_.parcel_rings[ring_of(served, kOfKeys)];
+      kCompact ? ring.wait_asleep(next.number()) : ring.wait(next.number());
       if (elected()) {
         publish_shared_stores();  // those of the sender, whose time is dearer
         copy(shared_.parcels[ring_of(served, kOfKeys)][next.slot()], served);
@@ -143,8 +144,8 @@ class Writer {
       const int first = item.tile * Shared::kKeys + index_ * kGroupRows;
       if (first >= item.sequence.keys.length) return;
       const auto* halves = reinterpret_cast<const Panel*>(&parcel.rounded);
-      store_tile(halves[0], {arguments_.grad_v, item.index, item.sequence.keys, item.head, first});
-      store_tile(halves[1], {arguments_.grad_k, item.index, item.sequence.keys, item.head, first});
+      store_tile<Use::once>(halves[0], {arguments_.grad_v, item.index, item.sequence.keys, item.head, first});
+      store_tile<Use::once>(halves[1], {arguments_.grad_k, item.index, item.sequence.keys, item.head, first});
     });
   }
 
@@ -170,9 +171,9 @@ class Writer {
         }
         const TilePlace place(map, item.index, keys, item.head, first);
         const auto* halves = reinterpret_cast<const Panel*>(&parcel.rounded);
-        store_tile(halves[0], place, panel * kWidth);
+        store_tile<Use::once>(halves[0], place, panel * kWidth);
         if (2 * kWidth > kPanelColumns && panel + 1 < panels)
-          store_tile(halves[1], place, panel * kWidth + kPanelColumns);
+          store_tile<Use::once>(halves[1], place, panel * kWidth + kPanelColumns);
       });
     }
   }
@@ -193,7 +194,7 @@ class Writer {
         const int first = step.tile * Shared::kQueries;
         if (first >= side.length) return;
         const bool left = Shared::kHalves && kWidth < kPanelColumns && served == 0;
-        store_tile(
+        store_tile<Use::once>(
             reinterpret_cast<const Panel&>(parcel.rounded),
             {left ? arguments_.left_grad_q : arguments_.grad_q, item.index, item.sequence.queries, step.head, first},
             (panel + served) * kWidth);

@@ -58,6 +58,13 @@ struct Barrier {
     while (!ptx::mbarrier_try_wait_parity(&state, phase & 1U)) __nanosleep(200);
   }
 
+  /// For a warp that mostly waits, beside others that are short of turns to issue: the barrier wakes it.
+  __device__ __forceinline__ void sleep(uint32_t phase) {
+    constexpr uint32_t kMostNanoseconds = 100'000;
+    while (!ptx::mbarrier_try_wait_parity(&state, phase & 1U, kMostNanoseconds)) {
+    }
+  }
+
   /// Waits for the end of phase `phase`, counted from 0. Only its parity matters; phase -1 has always ended.
   __device__ __forceinline__ void wait(uint32_t phase) {
     while (!ptx::mbarrier_try_wait_parity(&state, phase & 1U)) {
@@ -92,6 +99,7 @@ struct Ring {
   }
 
   __device__ __forceinline__ void wait(uint32_t n) { filled[slot(n)].wait(n / kSlots); }
+  __device__ __forceinline__ void wait_asleep(uint32_t n) { filled[slot(n)].sleep(n / kSlots); }
   __device__ __forceinline__ void release(uint32_t n) { emptied[slot(n)].warp_arrives(); }
 };
 

@@ -28,32 +28,60 @@ struct TilePlace {
   }
 };
 
+/// What is used once should be the first to leave the L2 cache.
+enum class Use : std::uint8_t { again, once };
+
+__device__ __forceinline__ uint64_t evicted_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// cuda::ptx has no copies with a policy. In the assembly of one, operands 0 to 5 are the panel and 6 the policy.
+#define CLEARHEAD_PANEL "[%0, {%1, %2, %3, %4, %5}]"
+#define CLEARHEAD_PANEL_OPERANDS(place, column)                                                                   \
+  "l"((place).descriptor), "r"(column), "r"((place).row), "r"((place).head), "r"(kClaimedRows), "r"((place).end), \
+      "l"(evicted_first())
+
 /// `landed` has to expect the tile's bytes.
-template <class Tile>
+template <Use kUse = Use::again, class Tile>
 __device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Barrier& landed,
                                           int panel_stride = Tile::kPanelBytes) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, &tile.bytes[0] + panel * panel_stride,
-                              place.descriptor, {panel * Tile::kStep, place.row, place.head, kClaimedRows, place.end},
-                              &landed.state);
+    unsigned char* target = &tile.bytes[0] + panel * panel_stride;
+    if constexpr (kUse == Use::once) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%7], " CLEARHEAD_PANEL ", [%8], %6;" ::CLEARHEAD_PANEL_OPERANDS(place, panel * Tile::kStep),
+          "r"(shared_address(target)), "r"(shared_address(&landed))
+          : "memory");
+    } else {
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, place.descriptor,
+                                {panel * Tile::kStep, place.row, place.head, kClaimedRows, place.end}, &landed.state);
+    }
   }
 }
 
 /// For a barrier that waits for this tile alone.
-template <class Tile>
+template <Use kUse = Use::again, class Tile>
 __device__ __forceinline__ void load_tile(Tile& tile, const TilePlace& place, Barrier& landed,
                                           int panel_stride = Tile::kPanelBytes) {
   landed.arrive_expecting(Tile::kBytes);
-  copy_tile(tile, place, landed, panel_stride);
+  copy_tile<kUse>(tile, place, landed, panel_stride);
 }
 
+/// For a tile that is used once.
 template <class Tile>
 __device__ __forceinline__ void prefetch_tile(const TilePlace& place) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(place.descriptor),
-                 "r"(panel * Tile::kStep), "r"(place.row), "r"(place.head), "r"(kClaimedRows), "r"(place.end));
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint " CLEARHEAD_PANEL
+                 ", %6;" ::CLEARHEAD_PANEL_OPERANDS(place, panel * Tile::kStep));
   }
 }
 
@@ -69,28 +97,29 @@ __device__ __forceinline__ void load_bias_tile(Tile& tile, const CUtensorMap& ma
 }
 
 /// The tile goes to the tensor's columns from `first` on. A map with fewer rows takes the tile's from `row` on.
-template <class Tile>
+template <Use kUse = Use::again, class Tile>
 __device__ __forceinline__ void store_tile(const Tile& tile, const TilePlace& place, int first = 0, int row = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, place.descriptor,
-                              {first + panel * kPanelColumns, place.row, place.head, kClaimedRows, place.end},
-                              tile.bytes + panel * Tile::kPanelBytes + row * Tile::kRowBytes);
+    const int column = first + panel * kPanelColumns;
+    const unsigned char* source = tile.bytes + panel * Tile::kPanelBytes + row * Tile::kRowBytes;
+    if constexpr (kUse == Use::once) {
+      asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint " CLEARHEAD_PANEL
+                   ", [%7], %6;" ::CLEARHEAD_PANEL_OPERANDS(place, column),
+                   "r"(shared_address(source))
+                   : "memory");
+    } else {
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, place.descriptor,
+                                {column, place.row, place.head, kClaimedRows, place.end}, source);
+    }
   }
-}
-
-/// For what is written once and read once, much later: it is the first to leave the L2 cache.
-__device__ __forceinline__ uint64_t passing_through() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
 }
 
 /// Stores a tile as it lies in shared memory.
 template <class Tile>
 __device__ __forceinline__ void store_once(void* target, const Tile& tile) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(target),
-               "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&tile))), "n"(Tile::kBytes), "l"(passing_through())
+               "r"(shared_address(&tile)), "n"(Tile::kBytes), "l"(evicted_first())
                : "memory");
 }
 
@@ -99,9 +128,8 @@ template <class Tile>
 __device__ __forceinline__ void load_once(Tile& tile, const void* source, Barrier& landed) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&tile))),
-      "l"(source), "n"(Tile::kBytes), "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&landed))),
-      "l"(passing_through())
+          "r"(shared_address(&tile)),
+      "l"(source), "n"(Tile::kBytes), "r"(shared_address(&landed)), "l"(evicted_first())
       : "memory");
 }
 

@@ -20,7 +20,7 @@ MaskPlan place_mask_plan(const Params& params, TileShape shape, bool over_keys, 
                          WorkspaceCursor& workspace) {
   using gpu::LineDetail;
   if (!params.masked()) return {};
-  const bool sums = over_keys && summing_for(params) != Summing::none;
+  const bool sums = over_keys && !has_query_pass(head_class_of(params), variant_of(params));
   const bool in_order = sums && params.deterministic;
   const LineDetail of_queries = sums && !in_order ? LineDetail::summaries : LineDetail::bits;
   MaskPlan plan;

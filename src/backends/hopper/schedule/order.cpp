@@ -14,6 +14,11 @@ int64_t key_tiles(const Params& params, int tile_keys) {
   return int64_t{params.packed ? 1 : params.batch} * ceil_div(params.keys.rows, tile_keys);
 }
 
+/// Then all items take equally long, and run in waves.
+bool sees_all_keys(const Params& params) {
+  return !params.ragged() && looks_ahead_freely(params) && params.band.left == kUnbounded && params.band.chunk == 0;
+}
+
 /// To keep the GPU full: about two for each block.
 int64_t enough_items(const Machine& machine) {
   return 15 * machine.multiprocessors / 8;
@@ -22,8 +27,8 @@ int64_t enough_items(const Machine& machine) {
 }  // namespace
 
 ReachLimits reach_limits(const Params& params, HeadClass heads) {
-  if (heads.key_dim <= 64) return {looks_ahead_freely(params) ? 640 : 384, 0};
-  if (heads.key_dim < 128) return {heads.key_dim == 80 ? 256 : 1024, 4096};
+  if (heads.key_dim <= 64) return {looks_ahead_freely(params) || heads.key_dim == 64 ? 640 : 384, 0};
+  if (heads.key_dim < 128) return {1024, 4096};
   if (writers_take_turns(heads, variant_of(params))) return {4096, 4096};
   if (heads.value_dim > 128) return {256, 512};
   return {256, heads.key_dim == 128 ? 2048 : 4096};
@@ -34,14 +39,18 @@ void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& wo
   if (params.ragged()) work.sorted = workspace.take<gpu::ListedSequence>(params.batch);
 }
 
-Summing summing_for(const Params& params) {
+Summing summing_for(const Params& params, int head_splits, const Machine& machine) {
   const HeadClass heads = head_class_of(params);
   if (has_query_pass(heads, variant_of(params))) return Summing::none;
   if (params.masked()) return Summing::finished;  // but see MaskedSum
   const ReachLimits limits = reach_limits(params, heads);
   const int reach = typical_reach(params);
-  const bool one_key_tile = params.keys.rows <= backward_tile(heads, variant_of(params)).keys;
-  if (one_key_tile || params.deterministic || reach <= limits.finished_up_to) return Summing::finished;
+  const int tile_keys = backward_tile(heads, variant_of(params)).keys;
+  if (params.keys.rows <= tile_keys || params.deterministic) return Summing::finished;
+  // Within a wave no item is ahead of the next, so the last would wait at every step.
+  const int64_t items = key_tiles(params, tile_keys) * params.keys.heads * head_splits;
+  const bool in_step = sees_all_keys(params) && reach >= 1024 && items <= 2 * int64_t{machine.multiprocessors};
+  if (reach <= limits.finished_up_to && !in_step) return Summing::finished;
   return reach >= limits.zeroed_from ? Summing::zeroed : Summing::started;
 }
 
@@ -54,7 +63,10 @@ int head_splits_for(const Params& params, TileShape shape, const Machine& machin
     return 2 * steps_per_head * heads <= int64_t{5} * machine.multiprocessors;
   };
   for (int splits = 1; splits < params.group(); ++splits) {
-    if (params.group() % splits != 0 || items * splits < enough_items(machine)) continue;
+    if (params.group() % splits != 0) continue;
+    const int64_t spare = machine.multiprocessors - items * splits;
+    if (sees_all_keys(params) && spare >= 0 && 16 * spare <= machine.multiprocessors) return splits;  // one full wave
+    if (items * splits < enough_items(machine)) continue;
     // Sums take room, so stop where no split would do, or the next would outgrow the queries' sums.
     if (share_cache(params.group() / splits) || !share_cache(1) || 4 * splits > params.group()) return splits;
   }
@@ -103,13 +115,14 @@ Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machi
   // Lengths may leave the backward too little work to cover the rest, and so may starts that say nothing. Under a mask
   // the device has the last word.
   if (params.queries.lengths.data != nullptr || params.keys.lengths.data != nullptr) return {};
-  if (params.masked() && summing_for(params) == Summing::none) return {};
+  if (params.masked() && has_query_pass(head_class_of(params), variant_of(params))) return {};
   const int reach = lesser(typical_reach(params), has_slot_for_every_token(params) ? 256 : kMaxRows);
   const int64_t items = key_tiles(params, work.tile_rows) * work.heads;
   if (reach <= 128 || work.heads < 2 || items < enough_items(machine)) return {};
 
   // The leading items have to last until the others are prepared.
-  int parts = reach >= 1024 && !params.masked() ? 8 : reach >= 512 ? 4 : 2;
+  const int long_reach = params.key_dim <= 64 ? 2048 : 1024;  // small heads' steps are short
+  int parts = reach >= long_reach && !params.masked() ? 8 : reach >= 512 ? 4 : 2;
   while (parts > 2 && items / parts < enough_items(machine)) parts /= 2;
   return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, 4)};
 }

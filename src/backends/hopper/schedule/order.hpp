@@ -13,10 +13,10 @@ enum class Summing : std::uint8_t {
   zeroed,    // all add to zeros and none waits; a later kernel rounds
   started,   // the first stores and the others wait for that; a later kernel rounds
   finished,  // likewise, but the last waits for all, adds their sum to its own part, and rounds
-  none,      // see query_gradient.cuh
+  none,      // see saved_squares.hpp
 };
 
-Summing summing_for(const Params& params);
+Summing summing_for(const Params& params, int head_splits, const Machine& machine);
 
 /// The fewest items into which to split each key head's query heads, so that they fill the GPU and share its cache.
 int head_splits_for(const Params& params, TileShape shape, const Machine& machine);
