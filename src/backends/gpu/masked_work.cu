@@ -21,6 +21,11 @@ constexpr int kItemSteps = 2;
 constexpr int kPiecesPerBlock = 4;
 constexpr int kShortestPiece = 8;
 
+/// It may get more pieces, so that they divide its heads.
+CLEARHEAD_HOST_DEVICE int most_pieces(int usual) {
+  return usual + usual / 2;
+}
+
 /// An item starts at least this many times its own length before the end, since moving it delays others.
 constexpr float kMargin = 1.3F;
 
@@ -133,12 +138,11 @@ class Orderer {
   __device__ int items_of(const MaskedEntry& entry) const {
     if (entry.sequence < 0) return 0;
     if (work_.most_slots == 0 || entry.steps < 2 * piece_) return 1;
-    const int most = entry.steps / piece_;
-    if (most > work_.unit_heads) return most;
-    for (int count = most; 2 * count > most; --count) {
+    const int usual = entry.steps / piece_;
+    for (int count = usual; count <= lesser(most_pieces(usual), work_.unit_heads); ++count) {
       if (splits_by_heads(count)) return count;
     }
-    return most;
+    return usual;
   }
 
   __device__ int heads_in_a_row() const {
@@ -375,6 +379,7 @@ MaskedWork place_masked_work(const Params& params, const MaskTiles& tiles, Maske
   if (splits && most_steps >= 2 * kShortestPiece) {
     work.most_slots = static_cast<int>(lesser<int64_t>(
         kPiecesPerBlock * work.blocks, lesser<int64_t>(entries, kMaxRows) * (most_steps / kShortestPiece)));
+    if (work.unit_heads > 1) work.most_slots = most_pieces(work.most_slots);
   }
   work.most_items = entries * (work.over_keys ? 1 : work.unit_heads) + work.most_slots;
   work.counter = workspace.take<MaskedCounter>(1);
