@@ -98,6 +98,11 @@ struct Ring {
     return filled[slot(n)];
   }
 
+  __device__ __forceinline__ Barrier& acquire_asleep(uint32_t n) {
+    emptied[slot(n)].sleep(n / kSlots - 1);
+    return filled[slot(n)];
+  }
+
   __device__ __forceinline__ void wait(uint32_t n) { filled[slot(n)].wait(n / kSlots); }
   __device__ __forceinline__ void wait_asleep(uint32_t n) { filled[slot(n)].sleep(n / kSlots); }
   __device__ __forceinline__ void release(uint32_t n) { emptied[slot(n)].warp_arrives(); }
