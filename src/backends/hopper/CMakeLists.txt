@@ -2,8 +2,8 @@ add_library(clearhead_hopper OBJECT backend.cpp kernels.cpp schedule/order.cpp s
                                     schedule/packed_lists.cu
                                     schedule/pool_bits.cu prepare.cu backward/round_sums.cu
                                     tangents/general.cu tangents/passes.cpp tangents/plain.cu tensor_map.cpp)
-target_sources(clearhead_hopper PRIVATE wide/collect.cu wide/families.cpp wide/kernels.cu wide/list_work.cu
-                                        wide/passes.cpp)
+target_sources(clearhead_hopper PRIVATE wide/collect.cu wide/families.cpp wide/homes.cu wide/kernels.cu
+                                        wide/list_work.cu wide/passes.cpp)
 target_sources(clearhead_hopper PRIVATE backward/saved_squares.cpp invariant/instances.cu schedule/mask_pieces.cu)
 
 # Reading the headers takes longer than compiling a kernel, so kernels share files.

@@ -31,6 +31,28 @@ struct ForwardArguments : CommonArguments {
   ForwardTensors tensors;
 };
 
+/// The L2 cache has two halves. Each page of 4 KB is at home in one, and the link between them limits atomic additions.
+/// Of two pages that make an aligned pair, each half has one. So the sums can come in two copies, a pair of pages for
+/// each panel of kKeys keys, and a multiprocessor adds to the page in its own half. The result is the copies' sum.
+struct Copies {
+  static constexpr int kPageFloats = 1024;
+  static constexpr int kKeys = kPageFloats / kPanelColumns;
+  static constexpr int kMultiprocessors = 256;
+
+  int groups;        // of kKeys, or 0 if there is one copy
+  int most_keys;     // an item that chooses from more adds to the first copy alone, or the cache would overflow
+  uint32_t* homes;   // [group]: for each panel, a bit that names the copy in the cache's first half
+  uint32_t* halves;  // [multiprocessor]: all ones in the second half
+
+#ifdef __CUDACC__
+  __device__ static uint32_t multiprocessor() {
+    uint32_t number;
+    asm("mov.u32 %0, %%smid;" : "=r"(number));
+    return number % kMultiprocessors;
+  }
+#endif
+};
+
 /// Where a backward that gathers adds the gradients of keys and values. A key's row has the panels of dK and then
 /// those of dV, or only the former if `merged`, which then hold dK + dV. In each 32 columns, the order is the
 /// fragments'.
@@ -45,10 +67,20 @@ struct Scatter {
   bool in_phase;
   int panels;
   int atomic_panels;
-  float* sums;           // [KeyTile, panels * 64]
+  float* sums;  // [KeyTile, panel, 64], or with two copies [group, panel, copy, key of the group, 64]
+  Copies copies;
   void* shares;          // [item of the piece, slot, share_columns()]
   std::uint16_t* slots;  // [key, slots_pitch]: for each item of the piece, 1 + the key's slot, or 0
   int slots_pitch;
+
+  CLEARHEAD_HOST_DEVICE int panel_pitch() const { return copies.groups > 0 ? 2 * Copies::kPageFloats : kPanelColumns; }
+
+  /// The first panel of a KeyTile, in the first copy.
+  CLEARHEAD_HOST_DEVICE float* sums_of(int key_tile) const {
+    const int within = copies.groups > 0 ? key_tile & (Copies::kKeys - 1) : 0;
+    return sums + int64_t{key_tile - within} * (panels * (copies.groups > 0 ? 2 : 1) * kPanelColumns) +
+           within * kPanelColumns;
+  }
 
   CLEARHEAD_HOST_DEVICE int share_columns() const { return (panels - atomic_panels) * kPanelColumns; }
 };
@@ -76,6 +108,8 @@ struct BackwardArguments : CommonArguments {
   float weight_gain;
   Scatter scatter;
   Handover handover;
+
+  CLEARHEAD_HOST_DEVICE int row_panels() const { return greater(key_panels, value_panels); }
 };
 
 struct Kernels {
@@ -86,6 +120,9 @@ struct Kernels {
 };
 
 Kernels kernels_for(const CommonArguments& arguments);
+
+/// Fills scatter.copies. That and the sums must be zero, and the sums stay so.
+void find_homes(Scatter scatter, const Launch& launch);
 
 /// Adds a piece's shares to the sums.
 void collect_shares(const BackwardArguments& arguments, const Launch& launch);

@@ -14,7 +14,7 @@ namespace clearhead::detail::hopper::wide {
 template <class T, bool kGeneral, bool kGathers, bool kNinthPanel>
 struct Backward {
   using Arguments = BackwardArguments;
-  using Memory = Shared<true>;
+  using Memory = Shared<true, kGathers && !kNinthPanel ? 2 : 1>;
   static constexpr int kWeightReaders = kSummingWarps + kGroupWarps;
   static constexpr int kScoringRegisters = kGathers ? 96 : 120;
   static constexpr int kSummingRegisters = 160;
@@ -48,33 +48,42 @@ struct Backward {
         const int key = next_key.get(item);
         if constexpr (kGathers) {
           next_key = {arguments, item, lane_slot(item.step_after(step + 1))};
+          const uint32_t homes = homes_of(item, key);
           if (kNinthPanel) shared.ninth_summed.wait(sent - 1);
           loader.stream(item, step, key, !arguments.values_in_keys);
-          if (step == 0) loader.load_rows(item);
+          auto& targets = shared.targets_of(sent);  // two lanes have each slot, and write the same
+          targets.keys[lane_slot(0)] = key;
+          targets.copies[lane_slot(0)] =
+              item.reach <= arguments.scatter.copies.most_keys ? homes ^ shared.cache_half : 0;
+          if (step == 0) loader.load_row_panels(item);
         }
-        if (step == 0) shared.rows_ring.wait(loaded++);
         Square gradients;
         Square scores;
-        if (arguments.values_in_keys) await_both_halves(shared, entry);
-        multiply_streamed<T>(gradients, shared, entry, Memory::kGradOut, arguments.value_panels,
-                             !arguments.values_in_keys);
-        if (!arguments.values_in_keys) {
-          if constexpr (kGathers) loader.stream(item, step, key, false);
-          await_both_halves(shared, ++entry);
+        if (!kGeneral && arguments.values_in_keys) {  // the general variant lacks the registers
+          multiply_both(gradients, scores, entry, loaded, step == 0);
+        } else {
+          if (step == 0) shared.await_row_panels(loaded, 0, arguments.row_panels());
+          if (arguments.values_in_keys) await_both_halves(shared, entry);
+          multiply_streamed<T>(gradients, shared, entry, Memory::kGradOut, arguments.value_panels,
+                               !arguments.values_in_keys, [] {});
+          if (!arguments.values_in_keys) {
+            if constexpr (kGathers) loader.stream(item, step, key, false);
+            await_both_halves(shared, ++entry);
+          }
+          multiply_streamed<T>(scores, shared, entry, Memory::kQueries, arguments.key_panels, false, [] {});
         }
-        multiply_streamed<T>(scores, shared, entry, Memory::kQueries, arguments.key_panels, false);
         if (step == 0) receive_deltas(saved);
 
         PackedSquare weights;
         PackedSquare grad_scores;
         differentiate(weights, grad_scores, scores, gradients, scorer, saved, kGathers ? item.step_after(step) : step);
         Barrier& filled = shared.weights_ring.acquire(sent);
-        if (kGathers && lane_index() < kWarpRows) shared.keys[lane_slot(0)] = key;
-        store_packed(shared.panels[Memory::kWeights], lane_offset(warp_first_row()), grad_scores);
-        store_packed(shared.panels[Memory::kProbabilities], lane_offset(warp_first_row()), weights);
+        store_packed(shared.panels[Memory::grad_scores_of(sent)], lane_offset(warp_first_row()), grad_scores);
+        store_packed(shared.panels[Memory::probabilities_of(sent)], lane_offset(warp_first_row()), weights);
         publish_shared_stores();
         filled.warp_arrives();
       }
+      if (steps > 0) ++loaded;
       shared.item_ring.release(n);
     }
   }
@@ -102,7 +111,7 @@ struct Backward {
         if (claims && left == lesser(steps, 1)) claim_item<kGathers>(shared, arguments, n + 1);
         if (left == 0) break;
         shared.weights_ring.wait(received);
-        grad_q.add(shared.rows(Memory::kWeights), shared, 0);
+        grad_q.add(shared.rows(Memory::grad_scores_of(received)), shared, 0);
         shared.weights_ring.release(received++);
         if (kGathers && claims && elected()) atomicAdd(&arguments.work.pieces[arguments.piece].steps_taken, 1);
       }
@@ -132,7 +141,7 @@ struct Backward {
       if (agreed(item.number == Item::kNone)) return;
       const int steps = uniform(item.steps());
       Square ninth{};
-      if (steps > 0) loader.load_rows(item);
+      if (steps > 0) loader.load_row_panels(item);
 
       // Each turn hands one step over, and meanwhile loads the next.
       for (int step = -1; step < steps; ++step) {
@@ -155,7 +164,8 @@ struct Backward {
         }
       }
 
-      if (steps > 0) shared.rows_ring.release(0);
+#pragma unroll 1
+      for (int panel = 0; steps > 0 && panel < arguments.row_panels(); ++panel) shared.row_panels[panel].release(0);
       if constexpr (kNinthPanel) store_grad_q(item, ninth, kNinth * kPanelColumns);
       shared.item_ring.release(n);
     }
@@ -174,11 +184,41 @@ struct Backward {
           add_ninth_panel(ninth);
           shared.ninth_summed.warp_arrives();
         }
-        StepScatter<T>{shared, arguments, item, step + 1 == steps}.send(step);
+        StepScatter<T, Memory>{shared, arguments, item, received - 1, step + 1 == steps}.send(step);
       }
       if constexpr (kNinthPanel) store_grad_q(item, ninth, kNinth * kPanelColumns);
       shared.item_ring.release(n);
     }
+  }
+
+  /// dP and S from one tile of keys. An item's first step starts before the last panels of its rows have landed.
+  __device__ __forceinline__ void multiply_both(Square& gradients, Square& scores, uint32_t entry, uint32_t rows_entry,
+                                                bool starts_item) const {
+    constexpr int kEarlyPanels = 6;
+    if (starts_item) shared.await_row_panels(rows_entry, 0, lesser(arguments.key_panels, kEarlyPanels));
+    await_both_halves(shared, entry);
+#pragma unroll
+    for (int panel = 0; panel < kNinth + (kNinthPanel ? 1 : 0); ++panel) {
+      if (panel > 0 && panel >= arguments.key_panels) break;
+      if (panel == kEarlyPanels && starts_item) shared.await_row_panels(rows_entry, panel, arguments.key_panels);
+      const auto keys = shared.rows(Memory::kStream + panel);
+      if (panel == 0 || (panel < kNinth && panel < arguments.value_panels)) {
+        multiply<T>(gradients, shared.rows(Memory::kGradOut + panel), keys, panel > 0);
+      }
+      multiply<T>(scores, shared.rows(Memory::kQueries + panel), keys, panel > 0);
+    }
+    await_products<0>(gradients, scores);
+  }
+
+  /// Starts to read the key's entry of Copies::homes. A branch would make ptxas take the scoring loop for divergent.
+  __device__ __forceinline__ uint32_t homes_of(const Item& item, int key) const {
+    const Copies& copies = arguments.scatter.copies;
+    uint32_t homes = 0;
+    asm volatile("{ .reg .pred p; setp.le.s32 p, %2, %3; @p ld.global.nc.u32 %0, [%1]; }"
+                 : "+r"(homes)
+                 : "l"(copies.homes + static_cast<uint32_t>(item.place + greater(key, 0)) / Copies::kKeys),
+                   "r"(item.reach), "r"(copies.most_keys));
+    return homes;
   }
 
   __device__ __forceinline__ SavedRows read_statistics(const Scorer<kGeneral>& scorer, const Item& item) const {
@@ -253,9 +293,11 @@ struct Backward {
 
   template <int kColumns>
   __device__ __forceinline__ void store_grad_q(const Item& item, const Fragment<kColumns>& sums, int first) const {
+    // The shuffle keeps ptxas from holding the rows' numbers in the scattering warps' registers.
+    const int upper = kColumns == kTile ? __shfl_sync(kWholeWarp, first_row(), lane_index()) : first_row();
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      store_row(Row(arguments, item, first_row() + 8 * h).in<T>(arguments.tensors.grad_q, item), first,
+      store_row(Row(arguments, item, upper + 8 * h).in<T>(arguments.tensors.grad_q, item), first,
                 arguments.params.key_dim, sums, h, kFoldsGains<T> ? 1 : arguments.score_gain);
     }
   }

@@ -122,17 +122,21 @@ __global__ void __launch_bounds__(kThreads) round_kernel(const __grid_constant__
       for (int column = lane_index() * kLaneColumns; column < dim; column += kWarpColumns) {
         const auto word = [&](int lane) -> uint32_t {
           if (sums == nullptr) return 0;
-          const float2 pair = *reinterpret_cast<const float2*>(sums + column / 16 * 16 + lane * 4 + column / 8 % 2 * 2);
-          return pack_pair<T>(pair.x, pair.y);
+          const int within = column % kPanelColumns / 16 * 16 + lane * 4 + column / 8 % 2 * 2;
+          const float* first = sums + column / kPanelColumns * scatter.panel_pitch() + within;
+          const float2 pair = *reinterpret_cast<const float2*>(first);
+          if (scatter.copies.groups == 0) return pack_pair<T>(pair.x, pair.y);
+          const float2 other = *reinterpret_cast<const float2*>(first + Copies::kPageFloats);
+          return pack_pair<T>(pair.x + other.x, pair.y + other.y);
         };
         *reinterpret_cast<uint4*>(gradient.at<T>(key.index, key.head, row) + column) = {word(0), word(1), word(2),
                                                                                         word(3)};
       }
     };
-    const float* sums = scatter.sums + int64_t{number} * scatter.panels * kPanelColumns;
+    const float* sums = scatter.sums_of(number);
     write(arguments.tensors.grad_k, params.key_dim, sums);
     write(arguments.tensors.grad_v, params.value_dim,
-          scatter.merged ? nullptr : sums + arguments.key_panels * kPanelColumns);
+          scatter.merged ? nullptr : sums + arguments.key_panels * scatter.panel_pitch());
   }
 }
 

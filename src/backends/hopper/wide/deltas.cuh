@@ -12,13 +12,14 @@ __device__ __forceinline__ float grad_lse_of(const BackwardArguments& arguments,
 }
 
 /// A warp writes those of eight rows from `first` on to shared.by_row. Half a warp reads a row, in whole lines, and
-/// grad_out comes from entry `entry` of rows_ring.
-template <class T>
-__device__ __forceinline__ void find_deltas(Shared<true>& shared, const BackwardArguments& arguments, const Item& item,
+/// grad_out comes from entry `entry` of row_panels, as it lands.
+template <class T, class Memory>
+__device__ __forceinline__ void find_deltas(Memory& shared, const BackwardArguments& arguments, const Item& item,
                                             int first, uint32_t entry) {
   constexpr int kLanes = kWarpSize / 2;
   constexpr int kRows = 4;
   constexpr int kPartColumns = 8 * kLanes;
+  constexpr int kPartPanels = kPartColumns / kPanelColumns;
   constexpr int kParts = kMaxValueSize / kPartColumns;
   const BackwardTensors& tensors = arguments.tensors;
   int thread;  // read anew, or what follows from it would take registers from the sums
@@ -52,17 +53,22 @@ __device__ __forceinline__ void find_deltas(Shared<true>& shared, const Backward
     for (uint2& words : row) words = in_column_order(words);
   }
 
-  shared.rows_ring.wait(entry);
+  float sums[kRows] = {};
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    shared.await_row_panels(entry, part * kPartPanels, lesser((part + 1) * kPartPanels, arguments.value_panels));
+    const unsigned char* panel = shared.panels[Memory::kGradOut + part * kPartPanels + lane / 8].bytes;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const auto* unit = reinterpret_cast<const uint4*>(panel + (top + r) * kPanelRowBytes) + ((lane ^ (top + r)) & 7);
+      const uint4 grad_out = part * kPartColumns < columns ? *unit : uint4{};
+      sums[r] = add_exact_dot<T>(sums[r], grad_out, values[r][part], lost[r][part]);
+      asm volatile("" : "+f"(sums[r]));  // before the wait for the next part
+    }
+  }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const unsigned char* grad_out = shared.panels[Shared<true>::kGradOut + lane / 8].bytes +
-                                    (top + r) * kPanelRowBytes + ((lane ^ (top + r)) & 7) * sizeof(uint4);
-    float sum = 0;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const auto* unit = reinterpret_cast<const uint4*>(grad_out + part * kPartColumns / kPanelColumns * kPanelBytes);
-      sum = add_exact_dot<T>(sum, part * kPartColumns < columns ? *unit : uint4{}, values[r][part], lost[r][part]);
-    }
+    float sum = sums[r];
 #pragma unroll
     for (int distance = kLanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     if (lane == r) delta += sum;

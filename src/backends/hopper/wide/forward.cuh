@@ -1,6 +1,8 @@
 // The forward. One warpgroup turns each step's keys into weights, and two multiply those by half of the values each.
 #pragma once
 
+#include <cfloat>
+
 #include "backends/gpu/remainders.cuh"
 #include "backends/hopper/wide/load.cuh"
 #include "backends/hopper/wide/scores.cuh"
@@ -8,11 +10,16 @@
 
 namespace clearhead::detail::hopper::wide {
 
-/// Each step looks for each row's maximum, so that a row's bits depend on no other row.
+/// A row's weights are exp(score - base). Its base moves up to its maximum only when that is kSlack ahead, so most
+/// steps shrink no sums. A row's bits depend on no other row.
 template <class T>
 struct Softmax {
+  static constexpr float kSlack = 4;
+
+  float base[2] = {-FLT_MAX, -FLT_MAX};
+  // Over this thread's columns.
   float max[2] = {-kInfinity<float>, -kInfinity<float>};
-  float sum[2] = {};          // over this thread's columns
+  float sum[2] = {};
   float rounded_sum[2] = {};  // of the weights as the product takes them
 
   /// Returns in `shrink` the factors for what was summed before.
@@ -20,15 +27,21 @@ struct Softmax {
     float maxima[4] = {max[0], scores[1], max[1], scores[3]};
 #pragma unroll
     for (int i = 0; i < Square::kSize; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
-    float base[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float largest = max_over_row(fmaxf(maxima[2 * h], maxima[2 * h + 1]));
-      base[h] = largest == -kInfinity<float> ? 0 : largest;
-      shrink[h] = exp2f((max[h] - base[h]) * kLog2E);
-      max[h] = largest;
-      sum[h] *= shrink[h];
-      rounded_sum[h] *= shrink[h];
+      max[h] = fmaxf(maxima[2 * h], maxima[2 * h + 1]);
+      shrink[h] = 1;
+    }
+    if (agreed(max[0] - base[0] > kSlack || max[1] - base[1] > kSlack)) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const float largest = max_over_row(max[h]);
+        const float moved = largest - base[h] > kSlack ? largest : base[h];
+        shrink[h] = exp2f((base[h] - moved) * kLog2E);
+        base[h] = moved;
+        sum[h] *= shrink[h];
+        rounded_sum[h] *= shrink[h];
+      }
     }
 #pragma unroll
     for (int w = 0; w < PackedSquare::kSize; ++w) {
@@ -78,18 +91,19 @@ struct Forward {
       const int steps = uniform(item.steps());
       const Scorer<kGeneral> scorer(arguments, item);
       Softmax<T> softmax;
+      PackedSquare weights{};
       if (steps > 0) shared.rows_ring.wait(loaded++);
 
       for (int step = 0; step < steps; ++step, entry += entries_in_step()) {
         Square scores;
         if (arguments.values_in_keys) await_both_halves(shared, entry);
-        multiply_streamed<T>(scores, shared, entry, Memory::kQueries, arguments.key_panels, !arguments.values_in_keys);
+        multiply_streamed<T>(scores, shared, entry, Memory::kQueries, arguments.key_panels, !arguments.values_in_keys,
+                             [&] { count_late(softmax, weights); });
         if (step == steps - 1) shared.rows_ring.release(0);
         scorer.finish(scores, step, [](int, float) {});
-        PackedSquare weights;
         float shrink[2];
         softmax.update(weights, scores, shrink);
-        softmax.count_rounded(weights);
+        if (kGeneral) softmax.count_rounded(weights);
         if (scorer.drops()) drop(weights, scorer.kept(step));
         Barrier& filled = shared.weights_ring.acquire(sent++);
         store_packed(shared.panels[Memory::kWeights], lane_offset(warp_first_row()), weights);
@@ -97,6 +111,7 @@ struct Forward {
         filled.warp_arrives();
       }
 
+      count_late(softmax, weights);
       const float normaliser = finish_rows(softmax, item);
       Barrier& filled = shared.weights_ring.acquire(sent++);
       if (lane_index() % kRowLanes < 2) shared.by_row[own_row()] = normaliser;
@@ -120,10 +135,11 @@ struct Forward {
       const Item& item = shared.await_item(n);
       if (agreed(item.number == Item::kNone)) return;
       HalfSums<T> output(half_index, arguments.params.value_dim);
-      for (int left = uniform(item.steps()); left > 0; --left, entry += entries_in_step()) {
+      const int steps = uniform(item.steps());
+      for (int left = steps; left > 0; --left, entry += entries_in_step()) {
         PackedSquare weights;
         receive([&] { load_packed(weights, shared.panels[Memory::kWeights], warp_first_row()); });
-        if (agreed(factors[0] != 1 || factors[1] != 1)) output.shrink(factors);
+        if (left < steps && agreed(factors[0] != 1 || factors[1] != 1)) output.shrink(factors);
         if (!arguments.values_in_keys) shared.halves[half_index].wait(entry);
         output.add(weights, shared, entry);
       }
@@ -152,11 +168,19 @@ struct Forward {
 #pragma unroll 1
         for (uint32_t turn = 0; turn < entries_in_step(); ++turn) {
           loader.stream(item, step, key.get(item), turn == 1);
-          if (step == 0 && turn == 0) loader.load_rows(item);
+          if (step == 0 && turn == 0) loader.load_queries(item);
         }
       }
       shared.item_ring.release(n);
     }
+  }
+
+  /// The plain variant counts a step's weights during the next step's products. Dropout would have changed them.
+  __device__ __forceinline__ static void count_late(Softmax<T>& softmax, PackedSquare& weights) {
+    if (kGeneral) return;
+    pin(weights);
+    softmax.count_rounded(weights);
+    asm volatile("" : "+f"(softmax.rounded_sum[0]), "+f"(softmax.rounded_sum[1])::"memory");
   }
 
   /// Of the four lanes that share two rows, the even ones speak for the upper.
@@ -180,11 +204,14 @@ struct Forward {
       const float lower_sum = sum_over_row(sums[1]);
       return lower ? lower_sum : upper_sum;
     };
-    const float sum = total(softmax.sum);
+    const float maxima[2] = {max_over_row(softmax.max[0]), max_over_row(softmax.max[1])};
+    const float max = lower ? maxima[1] : maxima[0];
+    const float base = lower ? softmax.base[1] : softmax.base[0];
+    const float sum = total(softmax.sum) * exp2f(fminf(base - max, 0) * kLog2E);  // as if the base were the maximum
     const float rounded_sum = total(softmax.rounded_sum);
     const Row row(arguments, item, own_row());
     const float sink = head_value(arguments.params.sinks, item.index, row.head, -kInfinity<float>);
-    const FinishedRow<float> finished = finish_row(lower ? softmax.max[1] : softmax.max[0], sum, sink);
+    const FinishedRow<float> finished = finish_row(max, sum, sink);
     if (row.used && lane_index() % kRowLanes < 2) {
       const int64_t index = row.index(arguments.params, item);
       static_cast<float*>(arguments.tensors.lse)[index] = finished.lse;

@@ -18,8 +18,13 @@ __global__ void __launch_bounds__(kThreads, 1) rows_kernel(const __grid_constant
     for (auto& half : shared.halves) half.init(arguments.copies_rows ? kGroupThreads : kGroupWarps, kGroupWarps);
     shared.item_ring.init(kWarpArrivals, kThreads / kWarpSize);
     shared.rows_ring.init(kGroupWarps, kGroupWarps);
+    for (auto& panel : shared.row_panels) panel.init(1, kGroupWarps);
     shared.weights_ring.init(kGroupWarps * kWarpArrivals, Pass::kWeightReaders);
     shared.ninth_summed.init(kGroupWarps * kWarpArrivals);
+    if constexpr (Pass::Memory::kBackward) {
+      const Copies& copies = arguments.scatter.copies;
+      shared.cache_half = copies.groups > 0 ? copies.halves[Copies::multiprocessor()] : 0;
+    }
   }
   publish_shared_stores();
   __syncthreads();

@@ -67,7 +67,9 @@ __global__ void __launch_bounds__(kScanThreads)
 
 /// How many of the listed keys come before `key`.
 __device__ int slot_of(const MaskLists& lists, const int* list, int key) {
+  if (key == 0) return 0;
   const int block = key / lists.block_keys;
+  if (lists.entries == 0 || list[lists.entries - 1] < block) return lists.entries * lists.block_keys;
   const int entry = last_index_where(lists.entries + 1, [&](int count) { return list[count - 1] < block; });
   return entry * lists.block_keys + (entry < lists.entries && list[entry] == block ? key % lists.block_keys : 0);
 }
@@ -101,6 +103,7 @@ __device__ Item make_item(const Params& params, const Work& work, int number) {
     item.list = lists.blocks + list * lists.entries;
     item.first = slot_of(lists, item.list, keys.begin);
     item.slots = lesser(Range{item.first, slot_of(lists, item.list, keys.end)}.size(), work.most_slots);
+    item.reach = keys.size();
     item.place = work.first_key_tile(item.key_head, item.index);
   } else {  // steps start at multiples of kTile, so that a row's sums do not depend on the other rows
     item.first = round_down(keys.begin, kTile);

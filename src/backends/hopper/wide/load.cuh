@@ -11,6 +11,18 @@ __device__ __forceinline__ void copy_panel(Panel& target, const TilePlace& place
                             {panel * kPanelColumns, place.row, place.head, kClaimedRows, place.end}, &landed.state);
 }
 
+/// For what is read once, and should be the first to leave the L2 cache.
+__device__ __forceinline__ void copy_passing_panel(Panel& target, const TilePlace& place, int panel, Barrier& landed) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], policy; }" ::"r"(
+          static_cast<uint32_t>(__cvta_generic_to_shared(target.bytes))),
+      "l"(place.descriptor), "r"(panel * kPanelColumns), "r"(place.row), "r"(place.head), "r"(kClaimedRows),
+      "r"(place.end), "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&landed.state)))
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_panel(const TilePlace& place, int panel) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(place.descriptor),
                "r"(panel * kPanelColumns), "r"(place.row), "r"(place.head), "r"(kClaimedRows), "r"(place.end));
@@ -73,18 +85,33 @@ class Loader {
   __device__ __forceinline__ Loader(Memory& shared, const Arguments& arguments, int warp)
       : shared_(shared), arguments_(arguments), warp_(warp) {}
 
-  __device__ __forceinline__ void load_rows(const Item& item) {
+  __device__ __forceinline__ void load_queries(const Item& item) {
     Barrier& landed = shared_.rows_ring.acquire(items_++);
     if (elected()) {
-      int count = copy_panels(Memory::kQueries, place_of_rows(arguments_, arguments_.q, item), 0, arguments_.key_panels,
-                              landed);
-      if constexpr (Memory::kBackward) {
-        count += copy_panels(Memory::kGradOut, place_of_rows(arguments_, arguments_.grad_out, item), 0,
-                             arguments_.value_panels, landed);
-      }
-      landed.arrive_expecting(count * kPanelBytes);
+      const TilePlace place = place_of_rows(arguments_, arguments_.q, item);
+      landed.arrive_expecting(kPanelBytes * copy_panels(Memory::kQueries, place, 0, arguments_.key_panels, landed));
     }
     __syncwarp();
+  }
+
+  /// The backward's queries and grad_out. Each panel follows the last item's as soon as that is released.
+  __device__ __forceinline__ void load_row_panels(const Item& item) {
+    constexpr auto kCopy = kCopiesRows ? copy_passing_panel : copy_panel;
+    const TilePlace queries = place_of_rows(arguments_, arguments_.q, item);
+    const TilePlace gradients = place_of_rows(arguments_, arguments_.grad_out, item);
+#pragma unroll 1
+    for (int panel = warp_; panel < arguments_.row_panels(); panel += kGroupWarps) {
+      Barrier& landed = shared_.row_panels[panel].acquire(items_);
+      const bool of_queries = panel < arguments_.key_panels;
+      const bool of_gradients = panel < arguments_.value_panels;
+      if (elected()) {
+        if (of_gradients) kCopy(shared_.panels[Memory::kGradOut + panel], gradients, panel, landed);
+        if (of_queries) kCopy(shared_.panels[Memory::kQueries + panel], queries, panel, landed);
+        landed.arrive_expecting(of_queries && of_gradients ? 2 * kPanelBytes : kPanelBytes);
+      }
+      __syncwarp();
+    }
+    ++items_;
   }
 
   /// With kCopiesRows, `key` is that of the step's lane_slot.

@@ -63,20 +63,65 @@ bool values_in_keys(const Params& params) {
          k.row_stride == v.row_stride && params.value_dim <= params.key_dim && whole_panels;
 }
 
-/// How many panels of sums fit in the L2 cache, for the keys that neighbouring queries may choose. All do if the blocks
-/// choose each key several times between them, since in phase they then need few keys at once.
-int panels_in_cache(const Params& params, const Machine& machine) {
-  constexpr int64_t kCacheBytes = 48 << 20;
-  constexpr int kLeastUses = 4;
+constexpr int64_t kCacheBytes = 48 << 20;
+
+/// How many keys neighbouring queries choose from.
+int64_t keys_to_choose_from(const Params& params) {
   const int length =
       params.keys.rows / (params.packed && !has_slot_for_every_token(params) ? greater(params.batch, 1) : 1);
-  const int64_t keys = std::clamp<int64_t>(reach_of(params.band), 1, greater(length, 1));
+  return std::clamp<int64_t>(reach_of(params.band), 1, greater(length, 1));
+}
+
+/// How many panels of sums fit in the L2 cache. All do if the blocks choose each key several times between them, since
+/// in phase they then need few keys at once.
+int panels_in_cache(const Params& params, const Machine& machine) {
+  constexpr int kLeastUses = 4;
+  const int64_t keys = keys_to_choose_from(params);
   if (machine.multiprocessors * chosen_keys(params) >= kLeastUses * keys) return kUnbounded;
   return static_cast<int>(kCacheBytes / (keys * kPanelColumns * sizeof(float)));
 }
 
+int64_t key_count(const Params& params) {
+  return most_tiles(params, params.keys, 1) * params.keys.heads;
+}
+
+/// The sizes of Copies. A second copy has to be cleared and read, and pays only where additions are the limit.
+Copies copies_for(const Params& params, const Work& work, const Scatter& scatter) {
+  constexpr int kLeastPanels = 8;
+  constexpr int kLeastAdditions = 64;  // to a key, on average
+  constexpr int kCausalLengths = 3;    // then a third of the queries choose from few enough keys
+  // Each half of the cache holds the keys and values too.
+  const int columns = params.key_dim + (scatter.merged ? 0 : params.value_dim);
+  const int64_t key_bytes =
+      2 * (int64_t{scatter.panels} * kPanelColumns * int64_t{sizeof(float)} + int64_t{columns} * size_of(params.dtype));
+  const int64_t most_keys = kCacheBytes / key_bytes;
+  const bool pays = scatter.atomic_panels == scatter.panels && scatter.panels >= kLeastPanels &&
+                    most_items(params, work.tiling) * work.most_slots >= kLeastAdditions * key_count(params) &&
+                    keys_to_choose_from(params) <= most_keys * (params.band.right == 0 ? kCausalLengths : 1);
+  Copies copies{};
+  copies.groups = pays ? static_cast<int>(ceil_div<int64_t>(key_count(params), Copies::kKeys)) : 0;
+  copies.most_keys = pays ? static_cast<int>(most_keys) : 0;
+  return copies;
+}
+
 int64_t sum_count(const Params& params, const Scatter& scatter) {
-  return most_tiles(params, params.keys, 1) * params.keys.heads * scatter.panels * kPanelColumns;
+  const int64_t rows = scatter.copies.groups > 0 ? scatter.copies.groups : key_count(params);
+  return rows * scatter.panels * scatter.panel_pitch();
+}
+
+/// Of the table that follows the sums.
+int64_t home_count(const Copies& copies) {
+  return copies.groups > 0 ? copies.groups + Copies::kMultiprocessors : 0;
+}
+
+void place_sums(Scatter& scatter, const Params& params, WorkspaceCursor& workspace) {
+  Copies& copies = scatter.copies;
+  const int alignment = scatter.panel_pitch();
+  scatter.sums = workspace.take<float>(alignment + sum_count(params, scatter) + home_count(copies));
+  if (scatter.sums == nullptr) return;
+  scatter.sums += -(reinterpret_cast<uintptr_t>(scatter.sums) / sizeof(float)) % alignment;
+  copies.homes = reinterpret_cast<uint32_t*>(scatter.sums + sum_count(params, scatter));
+  copies.halves = copies.homes + copies.groups;
 }
 
 void lay_out_scatter(BackwardArguments& arguments, const Params& params, const Machine& machine, bool may_merge,
@@ -88,7 +133,8 @@ void lay_out_scatter(BackwardArguments& arguments, const Params& params, const M
   scatter.panels = panels_of(params.key_dim) + (scatter.merged ? 0 : panels_of(params.value_dim));
   scatter.atomic_panels = params.deterministic ? 0 : lesser(scatter.panels, panels_in_cache(params, machine));
   scatter.in_phase = !params.deterministic;
-  scatter.sums = workspace.take<float>(sum_count(params, scatter));
+  scatter.copies = copies_for(params, work, scatter);
+  place_sums(scatter, params, workspace);
   const int64_t item_shares = int64_t{work.most_slots} * scatter.share_columns();
   if (item_shares == 0 || work.piece_size == 0) return;
 
@@ -190,7 +236,8 @@ void clear(void* memory, size_t bytes, const Launch& launch) {
 void run_scattering(BackwardArguments& arguments, const Launch& launch) {
   const Params& params = arguments.params;
   const Scatter& scatter = arguments.scatter;
-  clear(scatter.sums, sum_count(params, scatter) * sizeof(float), launch);
+  clear(scatter.sums, (sum_count(params, scatter) + home_count(scatter.copies)) * sizeof(float), launch);
+  if (scatter.copies.groups > 0) find_homes(scatter, launch);
   for (int piece = 0; piece < arguments.work.piece_count; ++piece) {
     if (scatter.slots != nullptr)
       clear(scatter.slots, int64_t{params.keys.rows} * scatter.slots_pitch * sizeof(*scatter.slots), launch);

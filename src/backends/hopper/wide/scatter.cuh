@@ -6,35 +6,37 @@
 namespace clearhead::detail::hopper::wide {
 
 /// The fragments' rows are keys here.
-template <class T>
+template <class T, class Memory>
 struct StepScatter {
-  using Memory = Shared<true>;
-
   Memory& shared;
   const BackwardArguments& arguments;
   const Item& item;
+  uint32_t entry;  // of weights_ring
   bool ends_item;
 
-  /// Releases the weights, and at the item's end its rows.
+  /// Releases the weights, and at the item's end each panel of its rows as soon as that is done with.
   __device__ __forceinline__ void send(int taken_steps) const {
     if (arguments.scatter.atomic_panels > 0) add_panels();
     if (arguments.scatter.atomic_panels < arguments.scatter.panels) store_panels(item.step_after(taken_steps));
   }
 
  private:
+  static constexpr uint32_t kPageBytes = Copies::kPageFloats * sizeof(float);
+
   /// Returns the factor that the products still lack.
   __device__ __forceinline__ float multiply_panel(Square& products, int panel) const {
     const bool of_keys = panel < arguments.key_panels;
-    multiply<T>(products, shared.columns(of_keys ? Memory::kWeights : Memory::kProbabilities),
+    multiply<T>(products, shared.columns(of_keys ? Memory::grad_scores_of(entry) : Memory::probabilities_of(entry)),
                 shared.columns(panel + (of_keys ? Memory::kQueries : Memory::kGradOut - arguments.key_panels)));
     if (arguments.scatter.merged && panel < arguments.value_panels) {
-      multiply<T>(products, shared.columns(Memory::kProbabilities), shared.columns(Memory::kGradOut + panel), true);
+      multiply<T>(products, shared.columns(Memory::probabilities_of(entry)), shared.columns(Memory::kGradOut + panel),
+                  true);
     }
     await_products<0>(products);
-    if (panel + 1 == arguments.scatter.panels) {
-      shared.weights_ring.release(0);
-      if (ends_item) shared.rows_ring.release(0);
+    if (ends_item && (!of_keys || arguments.scatter.merged || panel >= arguments.value_panels)) {
+      shared.row_panels[of_keys ? panel : panel - arguments.key_panels].release(0);
     }
+    if (panel + 1 == arguments.scatter.panels) shared.weights_ring.release(entry);
     return kFoldsGains<T> ? 1 : of_keys ? arguments.score_gain : arguments.weight_gain;
   }
 
@@ -49,23 +51,25 @@ struct StepScatter {
     const Scatter& scatter = arguments.scatter;
     const int top = warp_first_row() + lane_index() / 8 * 2;
     float* rows[4];
+    uint32_t copies[4];  // each panel's bit in turn is that of a page in an address
     bool missing = false;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int key = shared.keys[top + i / 2 * 8 + i % 2];
+      const int key = shared.targets_of(entry).keys[top + i / 2 * 8 + i % 2];
       missing |= key < 0;
-      rows[i] = scatter.sums + int64_t{item.place + key} * (scatter.panels * kPanelColumns) + lane_index() % 8 * 4;
+      copies[i] = shared.targets_of(entry).copies[top + i / 2 * 8 + i % 2] * kPageBytes;
+      rows[i] = scatter.sums_of(item.place + key) + lane_index() % 8 * 4;
       asm volatile("" : "+l"(rows[i]));  // or ptxas would work it out for each panel
     }
     if (agreed(missing)) {
-      add_to_rows(rows, [&](int i) { return shared.keys[top + i / 2 * 8 + i % 2] >= 0; });
+      add_to_rows(rows, copies, [&](int i) { return shared.targets_of(entry).keys[top + i / 2 * 8 + i % 2] >= 0; });
     } else {
-      add_to_rows(rows, [](int) { return true; });
+      add_to_rows(rows, copies, [](int) { return true; });
     }
   }
 
   template <class Present>
-  __device__ __forceinline__ void add_to_rows(float* (&rows)[4], Present is_present) const {
+  __device__ __forceinline__ void add_to_rows(float* (&rows)[4], uint32_t (&copies)[4], Present is_present) const {
     const bool present[4] = {is_present(0), is_present(1), is_present(2), is_present(3)};
     // The shuffle keeps ptxas from reading the lane's number for each panel.
     const bool lower = (__shfl_sync(kWholeWarp, lane_index(), lane_index()) & kRowLanes) != 0;
@@ -82,20 +86,22 @@ struct StepScatter {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        auto* sums = reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(rows[i]) | (copies[i] & kPageBytes));
 #pragma unroll
         for (int group = 0; group < 2; ++group) {
           if (!present[i]) continue;
-          add_four(rows[i] + group * kGroupColumns, pair_of(products, group, i / 2, i % 2 * 2, factor),
+          add_four(sums + group * kGroupColumns, pair_of(products, group, i / 2, i % 2 * 2, factor),
                    pair_of(products, group, i / 2, i % 2 * 2 + 1, factor));
         }
-        rows[i] += kPanelColumns;
+        rows[i] += arguments.scatter.panel_pitch();
+        copies[i] /= 2;
       }
     }
   }
 
   __device__ __forceinline__ void store_panels(int step) const {
     const Scatter& scatter = arguments.scatter;
-    const int key = shared.keys[lane_slot(0)];
+    const int key = shared.targets_of(entry).keys[lane_slot(0)];
     const int rank = item.number - arguments.piece * arguments.work.piece_size;
     if (key >= 0 && lane_index() < kWarpRows) {
       scatter.slots[int64_t{key} * scatter.slots_pitch + rank] = static_cast<std::uint16_t>(lane_slot(step) + 1);

@@ -7,10 +7,10 @@
 namespace clearhead::detail::hopper::wide {
 
 /// products = the item's panels from `own` on · those of the stream's `entry`. If that `passes`, each half is awaited
-/// and released by itself. Otherwise the caller has awaited both.
-template <class T, class Memory>
+/// and released by itself. Otherwise the caller has awaited both. Calls meanwhile() while the last products run.
+template <class T, class Memory, class Meanwhile>
 __device__ __forceinline__ void multiply_streamed(Square& products, Memory& shared, uint32_t entry, int own, int panels,
-                                                  bool passes) {
+                                                  bool passes, Meanwhile meanwhile) {
   const int tile = Memory::tile_of(entry);
   const auto add_panels = [&](int begin, int end) {
 #pragma unroll
@@ -27,6 +27,7 @@ __device__ __forceinline__ void multiply_streamed(Square& products, Memory& shar
     shared.halves[1].wait(entry);
   }
   add_panels(kHalfPanels, kNinth + 1);
+  meanwhile();
   await_products<0>(products);
   if (passes) shared.halves[1].release(entry);
 }

@@ -21,7 +21,8 @@ inline constexpr int kHalfPanels = 4;
 inline constexpr int kNinth = 2 * kHalfPanels;
 
 /// A step streams its keys, and its values unless they are among those, each as one entry of the rings `halves`.
-template <bool kIsBackward>
+/// A backward whose heads have no ninth panel can keep a second set of weights in its place.
+template <bool kIsBackward, uint32_t kWeightSets = 1>
 struct Shared {
   static constexpr bool kBackward = kIsBackward;
   static constexpr uint32_t kItems = 4;
@@ -29,7 +30,6 @@ struct Shared {
 
   // Where each kind of panel starts.
   static constexpr int kWeights = 0;  // what the summing warpgroups multiply: P, or dS
-  static constexpr int kProbabilities = 1;
   static constexpr int kQueries = kBackward ? 2 : 1;
   static constexpr int kGradOut = kQueries + panels_of(kMaxKeySize);
   static constexpr int kStream = kGradOut + (kBackward ? panels_of(kMaxValueSize) : 0);
@@ -39,20 +39,43 @@ struct Shared {
   float by_row[kTile];  // the backward's deltas; the forward's factors, which shrink the sums and at last finish them
   Ring<kTiles> halves[2];
   Ring<kItems> item_ring;
-  Ring<1> rows_ring;  // an item's queries, and grad_out
-  Ring<1> weights_ring;
+  Ring<1> rows_ring;                           // the forward's queries
+  Ring<1> row_panels[panels_of(kMaxKeySize)];  // the backward's: a panel of the queries, and the same one of grad_out
+  Ring<kWeightSets> weights_ring;
 
   // For a backward that gathers.
-  alignas(8) int keys[kTile];  // of the weights' columns, or -1
-  Barrier ninth_summed;        // a phase for each step
+  struct alignas(8) Targets {
+    int keys[kTile];         // of the weights' columns, or -1
+    uint32_t copies[kTile];  // a bit for each panel; see Copies
+  };
+  Targets targets[kWeightSets + 1];  // a step's are written before its weights have room
+  uint32_t cache_half;
+  Barrier ninth_summed;  // a phase for each step
 
   __device__ __forceinline__ static int tile_of(uint32_t entry) {
     return kStream + static_cast<int>(entry % kTiles) * panels_of(kMaxKeySize);
   }
 
+  // What the backward has for an entry of weights_ring.
+
+  __device__ __forceinline__ Targets& targets_of(uint32_t entry) { return targets[entry % (kWeightSets + 1)]; }
+  __device__ __forceinline__ static int grad_scores_of(uint32_t entry) {
+    return entry % kWeightSets == 0 ? kWeights : kQueries + kNinth;
+  }
+  __device__ __forceinline__ static int probabilities_of(uint32_t entry) {
+    return entry % kWeightSets == 0 ? kWeights + 1 : kStream + kNinth;
+  }
+
   __device__ __forceinline__ const Item& await_item(uint32_t n) {
     item_ring.wait(n);
     return items[n % kItems];
+  }
+
+  /// Waits for those from `begin` to `end`, or for the one before `end` if there are none.
+  __device__ __forceinline__ void await_row_panels(uint32_t entry, int begin, int end) {
+    Barrier& landed = row_panels[lesser(begin + lane_index(), end - 1)].filled[0];
+    while (agreed(!ptx::mbarrier_try_wait_parity(&landed.state, entry % 2))) {
+    }
   }
 
   // Panels as operands. One sum gives each descriptor, since instructions between short products leave gaps.
@@ -67,7 +90,7 @@ struct Shared {
   }
 };
 
-static_assert(sizeof(Shared<false>) <= kSharedBytes && sizeof(Shared<true>) <= kSharedBytes);
+static_assert(sizeof(Shared<false>) <= kSharedBytes && sizeof(Shared<true, 2>) <= kSharedBytes);
 static_assert(sizeof(Panel) == kPanelBytes);
 
 /// The key in one of an item's slots. Making it starts to read the list, and only `get` waits for that.

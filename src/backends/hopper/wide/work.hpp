@@ -24,6 +24,7 @@ struct alignas(16) Item {
   int place;  // the backward's: where its first step is in its piece, or if it gathers, its sequence's first KeyTile
   Sequence sequence;
   int first_step;  // see Scatter::in_phase
+  int reach;       // how many keys its list chooses from
   const int* list;
 
   CLEARHEAD_HOST_DEVICE int steps() const { return ceil_div(slots, kTile); }
