@@ -245,6 +245,15 @@ def test_a_check_disturbs_nothing(device):
     assert summary._counts.checked == {"right": 4}
 
 
+def test_a_check_allows_for_one_sum_of_keys_and_values(device):
+    """Gathering kernels give k both gradients, and v none."""
+    q, kv = (torch.randn(1, 40, h, 512, device=device, dtype=torch.bfloat16, requires_grad=True) for h in (8, 1))
+    mask = clearhead.Mask.from_indices(torch.randint(40, (1, 1, 40, 8), device=device))
+    with install(check=True):
+        clearhead.attention(q, kv, kv, layout="bshd", mask=mask).backward(torch.randn_like(q))
+    assert summary._counts.checked == {"right": 2}
+
+
 @pytest.mark.parametrize(("operator", "name"), [(table.FORWARD, "out"), (table.BACKWARD, "dq")])
 def test_a_check_finds_a_wrong_kernel(capsys, operator, name):
     def wrong(original, *values):
