@@ -17,7 +17,7 @@ struct TilesWithOnes : ForwardTiles<Sizes> {
   SharedTile<16, kPanelColumns> ones;
 };
 
-/// At head size 128 one instruction for all columns is 4 to 8% faster. Its panels have to be evenly spaced, so the odd
+/// At head size 128 one instruction for all columns is 2 to 6% faster. Its panels have to be evenly spaced, so the odd
 /// steps' lie three apart and the even steps' one, and both lead to the same ones.
 template <class Sizes>
 requires(Sizes::kKeyDim == 128) struct TilesWithOnes<Sizes> : Sizes {
