@@ -47,23 +47,28 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   "l"((place).descriptor), "r"(column), "r"((place).row), "r"((place).head), "r"(kClaimedRows), "r"((place).end), \
       "l"(evicted_first())
 
+/// One panel, from this column on. `landed` has to expect its bytes.
+template <Use kUse>
+__device__ __forceinline__ void copy_box(unsigned char* target, const TilePlace& place, int column, Barrier& landed) {
+  if constexpr (kUse == Use::once) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%7], " CLEARHEAD_PANEL ", [%8], %6;" ::CLEARHEAD_PANEL_OPERANDS(place, column),
+        "r"(shared_address(target)), "r"(shared_address(&landed))
+        : "memory");
+  } else {
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, place.descriptor,
+                              {column, place.row, place.head, kClaimedRows, place.end}, &landed.state);
+  }
+}
+
 /// `landed` has to expect the tile's bytes.
 template <Use kUse = Use::again, class Tile>
 __device__ __forceinline__ void copy_tile(Tile& tile, const TilePlace& place, Barrier& landed,
                                           int panel_stride = Tile::kPanelBytes) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    unsigned char* target = &tile.bytes[0] + panel * panel_stride;
-    if constexpr (kUse == Use::once) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%7], " CLEARHEAD_PANEL ", [%8], %6;" ::CLEARHEAD_PANEL_OPERANDS(place, panel * Tile::kStep),
-          "r"(shared_address(target)), "r"(shared_address(&landed))
-          : "memory");
-    } else {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, place.descriptor,
-                                {panel * Tile::kStep, place.row, place.head, kClaimedRows, place.end}, &landed.state);
-    }
+    copy_box<kUse>(&tile.bytes[0] + panel * panel_stride, place, panel * Tile::kStep, landed);
   }
 }
 

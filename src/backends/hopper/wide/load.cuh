@@ -6,21 +6,9 @@
 
 namespace clearhead::detail::hopper::wide {
 
+template <Use kUse = Use::again>
 __device__ __forceinline__ void copy_panel(Panel& target, const TilePlace& place, int panel, Barrier& landed) {
-  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target.bytes, place.descriptor,
-                            {panel * kPanelColumns, place.row, place.head, kClaimedRows, place.end}, &landed.state);
-}
-
-/// For what is read once, and should be the first to leave the L2 cache.
-__device__ __forceinline__ void copy_passing_panel(Panel& target, const TilePlace& place, int panel, Barrier& landed) {
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], policy; }" ::"r"(
-          static_cast<uint32_t>(__cvta_generic_to_shared(target.bytes))),
-      "l"(place.descriptor), "r"(panel * kPanelColumns), "r"(place.row), "r"(place.head), "r"(kClaimedRows),
-      "r"(place.end), "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&landed.state)))
-      : "memory");
+  copy_box<kUse>(target.bytes, place, panel * kPanelColumns, landed);
 }
 
 __device__ __forceinline__ void prefetch_panel(const TilePlace& place, int panel) {
@@ -96,7 +84,7 @@ class Loader {
 
   /// The backward's queries and grad_out. Each panel follows the last item's as soon as that is released.
   __device__ __forceinline__ void load_row_panels(const Item& item) {
-    constexpr auto kCopy = kCopiesRows ? copy_passing_panel : copy_panel;
+    constexpr Use kUse = kCopiesRows ? Use::once : Use::again;
     const TilePlace queries = place_of_rows(arguments_, arguments_.q, item);
     const TilePlace gradients = place_of_rows(arguments_, arguments_.grad_out, item);
 #pragma unroll 1
@@ -105,8 +93,8 @@ class Loader {
       const bool of_queries = panel < arguments_.key_panels;
       const bool of_gradients = panel < arguments_.value_panels;
       if (elected()) {
-        if (of_gradients) kCopy(shared_.panels[Memory::kGradOut + panel], gradients, panel, landed);
-        if (of_queries) kCopy(shared_.panels[Memory::kQueries + panel], queries, panel, landed);
+        if (of_gradients) copy_panel<kUse>(shared_.panels[Memory::kGradOut + panel], gradients, panel, landed);
+        if (of_queries) copy_panel<kUse>(shared_.panels[Memory::kQueries + panel], queries, panel, landed);
         landed.arrive_expecting(of_queries && of_gradients ? 2 * kPanelBytes : kPanelBytes);
       }
       __syncwarp();
