@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kThreads = 4 * kGroupRows;  // four for each row
 constexpr int kResidentBlocks = 4;
+constexpr int kOctetsInFlight = 16;  // groups of eight columns, for each row
 
 struct Gradient {
   PanelSums sums;
@@ -19,7 +20,11 @@ struct Gradient {
   float factor;
   int numbers = tiles.likely_count();  // that the grid covers at once
 
-  CLEARHEAD_HOST_DEVICE int64_t blocks() const { return int64_t{numbers} * heads; }
+  // A block takes several small heads at once, to have as many loads in flight as with a large one.
+  int heads_together = sums.panels == 1 ? kOctetsInFlight * 8 / sums.width : 1;
+  int head_runs = ceil_div(heads, heads_together);
+
+  CLEARHEAD_HOST_DEVICE int64_t blocks() const { return int64_t{numbers} * head_runs; }
 };
 
 struct Job {
@@ -32,21 +37,28 @@ struct Job {
   MaskPlan mask;
 };
 
-/// Four threads add up `copies` consecutive heads of one row of the sums, from this head on.
+/// Four threads round one row of `heads` heads. Each is the total of `copies` consecutive heads of the sums, which
+/// start at `head`.
 template <class T, int kWidth>
-__device__ void round_row(const Gradient& gradient, int sequence, int head, int row, int copies, T* target) {
+__device__ void round_row(const Gradient& gradient, int sequence, int head, int row, int copies, T* target,
+                          int heads = 1) {
   constexpr int kOctets = kWidth / 8;
-  // Four groups of eight columns at a time, to have enough loads in flight.
-  for (int first = threadIdx.x % 4; 8 * first < gradient.dim; first += 16) {
+  // Several heads have one panel each, and take the place of further panels.
+  const auto own_head = [&](int slot) { return heads > 1 ? slot / kOctets : 0; };
+  const auto own_octet = [&](int slot) { return heads > 1 ? slot % kOctets : slot; };
+  const auto used = [&](int slot) { return own_head(slot) < heads && 8 * own_octet(slot) < gradient.dim; };
+  const int slots = heads > 1 ? kOctetsInFlight : gradient.dim / 8;
+  for (int first = threadIdx.x % 4; first < slots; first += kOctetsInFlight) {
     float sums[4][8] = {};
     for (int copy = 0; copy < copies; ++copy) {
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        const int octet = first + 4 * part;
-        if (8 * octet >= gradient.dim) continue;
-        const auto* source =
-            reinterpret_cast<const float4*>(gradient.sums.at(sequence, head + copy, octet / kOctets, row) +
-                                            8 * PanelSums::octet_at<kWidth>(threadIdx.x / 4, octet % kOctets));
+        const int slot = first + 4 * part;
+        if (!used(slot)) continue;
+        const int octet = own_octet(slot);
+        const auto* source = reinterpret_cast<const float4*>(
+            gradient.sums.at(sequence, head + own_head(slot) * gradient.copies + copy, octet / kOctets, row) +
+            8 * PanelSums::octet_at<kWidth>(threadIdx.x / 4, octet % kOctets));
         const float4 low = source[0];
         const float4 high = source[1];
         const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -59,13 +71,15 @@ __device__ void round_row(const Gradient& gradient, int sequence, int head, int 
       const auto pair = [&](int i) {
         return pack_pair<T>(sums[part][i] * gradient.factor, sums[part][i + 1] * gradient.factor);
       };
-      const int octet = first + 4 * part;
-      if (8 * octet < gradient.dim) reinterpret_cast<uint4*>(target)[octet] = {pair(0), pair(2), pair(4), pair(6)};
+      const int slot = first + 4 * part;
+      if (!used(slot)) continue;
+      auto* octets = reinterpret_cast<uint4*>(target + own_head(slot) * gradient.target.head_stride);
+      octets[own_octet(slot)] = {pair(0), pair(2), pair(4), pair(6)};
     }
   }
 }
 
-/// A block takes 64 rows of one head of one gradient.
+/// A block takes 64 rows of one gradient, in a run of heads that starts at `head`.
 template <class T, int kWidth>
 __device__ void round_tile(const Job& job, int which, int index, int tile_number, int head) {
   const Params& params = job.params;
@@ -83,7 +97,8 @@ __device__ void round_tile(const Job& job, int which, int index, int tile_number
     if (!job.sums_zeroed && job.tallies.at(tile_number, head, 0) == 0) copies = 0;  // these queries see nothing
   }
   const int row = extent.start + tile * kGroupRows + row_in_tile;
-  round_row<T, kWidth>(gradient, index, head * gradient.copies, row, copies, gradient.target.at<T>(index, head, row));
+  round_row<T, kWidth>(gradient, index, head * gradient.copies, row, copies, gradient.target.at<T>(index, head, row),
+                       lesser(gradient.heads_together, gradient.heads - head));
 }
 
 /// Under a mask, few tiles of q's gradient may be left to round. So each lane asks the plan about one tile of one head.
@@ -153,10 +168,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) round_sums_kernel(c
   const Gradient& gradient = job.gradients[which];
   const Side& side = which == 0 ? job.params.queries : job.params.keys;
 #pragma unroll 1
-  for (int number = block / side.heads; number < gradient.tiles.count; number += gradient.numbers) {
+  for (int number = block / gradient.head_runs; number < gradient.tiles.count; number += gradient.numbers) {
     const int index = gradient.tiles.sequence_with(number, job.params, side);
     if (gradient.tiles.is_past_rows(index, job.params, side)) break;
-    round_tile<T, kWidth>(job, which, index, number, block % side.heads);
+    round_tile<T, kWidth>(job, which, index, number, block % gradient.head_runs * gradient.heads_together);
   }
   // Even with nothing to do, since the next kernel waits for this one alone.
   if (blockIdx.x == 0) cudaGridDependencySynchronize();
