@@ -118,13 +118,14 @@ Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machi
   if (params.masked() && has_query_pass(head_class_of(params), variant_of(params))) return {};
   const int reach = lesser(typical_reach(params), has_slot_for_every_token(params) ? 256 : kMaxRows);
   const int64_t items = key_tiles(params, work.tile_rows) * work.heads;
-  if (reach <= 128 || work.heads < 2 || items < enough_items(machine)) return {};
+  // Over short rows the backward is bound by memory too, unless many heads share the keys.
+  if (reach <= (params.group() >= 4 ? 64 : 128) || work.heads < 2 || items < enough_items(machine)) return {};
 
   // The leading items have to last until the others are prepared.
   const int long_reach = params.key_dim <= 64 ? 2048 : 1024;  // small heads' steps are short
-  int parts = reach >= long_reach && !params.masked() ? 8 : reach >= 512 ? 4 : 2;
+  int parts = reach >= long_reach && !params.masked() ? 8 : 4;
   while (parts > 2 && items / parts < enough_items(machine)) parts /= 2;
-  return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, 4)};
+  return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, reach < 512 && parts == 4 ? 3 : 4)};
 }
 
 bool items_stand_alone(const Params& params, const gpu::WorkList& work, int head_splits, const Machine& machine) {
