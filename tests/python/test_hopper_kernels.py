@@ -1,5 +1,6 @@
 """Problems that reach the hopper kernels' rarer paths: tall tiles, each way to sum, split heads, repeated steps."""
 
+import math
 import random
 
 import pytest
@@ -29,6 +30,12 @@ SHARP = Case(queries=300, keys=900, dim=128, gain=8.0)
         "finished-split-heads-d32": Case(queries=500, heads=6, kv_heads=2, dim=32),
         "started-d192": Case(queries=1100, dim=192, value_dim=128, causal=True, softcap=30.0),
         "zeroed-d32": LONG.but(dim=32, dropout=0.1),
+        "tall-d16": Case(queries=4130, keys=4210, heads=1, dim=16),
+        "tall-d24": Case(pack=(8300, 70), heads=1, dim=24, value_dim=8, tail=5, gain=8.0),
+        "zeroed-heads-left-over-d16": Case(queries=900, heads=11, dim=16),
+        "zeroed-heads-left-over-d24": Case(pack=(1300, 90), heads=5, dim=24, value_dim=8, tail=5),
+        "zeroed-heads-left-over-d40": Case(batch=2, queries=900, heads=3, dim=40, layout="bhsd"),
+        "zeroed-split-heads-d16": Case(queries=900, heads=18, kv_heads=9, dim=16, causal=True),
         "zeroed-d128": Case(queries=4200, heads=1, dim=128),
         "zeroed-d192": Case(queries=4200, heads=1, dim=192, value_dim=128, softcap=30.0),
         "zeroed-d256": Case(pack=(1500, 0, 100), heads=4, kv_heads=2, dim=256, softcap=30.0),
@@ -37,6 +44,10 @@ SHARP = Case(queries=300, keys=900, dim=128, gain=8.0)
         "head-by-head": Case(batch=8, queries=520, heads=14, kv_heads=7, window=(150, 10), deterministic=True),
         "sharp": SHARP.but(dtype=torch.float16),
         "sharp-dropout": SHARP.but(dropout=0.2),
+        "dropout-past-the-last-key": Case(
+            batch=3, queries=300, keys=128, dim=128, lengths_kv=(0, 128, 128), causal=True, dropout=0.2
+        ),
+        "dropout-with-offsets": Case(pack=(700, 130), heads=70, dim=128, offsets=(2.0, 2.0), dropout=0.2),
         "sharp-softcap": SHARP.but(softcap=50.0),
         "sharp-softcap-d256": SHARP.but(softcap=50.0, dim=256),
         "sharp-softcap-d192": SHARP.but(softcap=50.0, dim=192, value_dim=128),
@@ -107,6 +118,7 @@ def test_many_short_items(case, target):
     {
         "empty-at-the-end": Case(pack=(140, 3, 130) + (0,) * 1100, heads=2, kv_heads=1, causal=True, tail=9),
         "empty-at-the-start": Case(pack=(0,) * 1100 + (140, 70), heads=2, kv_heads=1, softcap=30.0),
+        "dropout-after-empty-ones": Case(pack=(0,) * 1100 + (140, 70) + (0,) * 900, heads=2, dropout=0.3),
         "tiny": Case(pack=(1, 2, 0, 3) * 300, heads=2, dim=128, causal=True, deterministic=True),
     }
 )
@@ -114,7 +126,7 @@ def test_more_sequences_than_tiles(case, target):
     check(case, target)
 
 
-# With about two items for each multiprocessor and rows that see over 128 keys, the backward starts on some heads while
+# With about two items for each multiprocessor and rows that see enough keys, the backward starts on some heads while
 # the kernel before it still prepares the others.
 OVERLAPPED = Case(pack=(390, 0, 130, 1, 260), heads=37, dim=128)
 
@@ -127,6 +139,7 @@ OVERLAPPED = Case(pack=(390, 0, 130, 1, 260), heads=37, dim=128)
         "split-heads": OVERLAPPED.but(pack=(400, 130, 390), heads=32, kv_heads=4, causal=True, deterministic=True),
         "whole-groups": OVERLAPPED.but(heads=72, kv_heads=36, dim=192, value_dim=128, dtype=torch.float16),
         "keyless-rows": Case(batch=4, queries=900, keys=600, heads=13, dim=128, causal=True),
+        "narrow-window": Case(batch=4, queries=2100, heads=16, kv_heads=4, causal=True, window=(100, 0)),
         "bias": Case(batch=9, queries=400, heads=7, bias="1hqk"),
         "zeroed": Case(batch=2, queries=1030, heads=15, dim=32, softcap=30.0),
     }
@@ -156,3 +169,16 @@ def test_first_items_agree_with_the_list(sequences, dim, target):
 @pytest.mark.backends("hopper")
 def test_first_items_skip_the_ranks_that_a_shorter_sequence_of_their_run_lacks(target):
     check(Case(pack=(4100, 5100, 4300), pack_kv=(70, 1, 130), heads=3, dim=128), target)
+
+
+# A product subtracts the deltas of a whole tile of queries, and multiplies those that it does not want by zero.
+@pytest.mark.backends("hopper")
+@pytest.mark.parametrize("dim", [64, 128])
+def test_an_infinite_delta_stays_in_its_row_of_the_query_gradient(dim, target):
+    call = Case(batch=1, queries=200, heads=1, dim=dim).build(target.device)
+    clean = run(call, target)["dq"]
+    call.grad_out[:, 77] = math.inf
+    poisoned = run(call, target)["dq"]
+    others = torch.arange(200, device=target.device) != 77
+    assert not poisoned[:, 77].isfinite().any()
+    assert torch.equal(poisoned[:, others], clean[:, others])

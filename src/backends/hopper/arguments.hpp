@@ -29,12 +29,25 @@ struct CommonArguments : gpu::ScoreConstants {
   bool bias_mapped;
 };
 
+/// Dropout's words for all tiles of keys, drawn once for all heads and queries.
+struct KeyWords {
+  ColumnValues<uint32_t>* data;
+  TileNumbers<> tiles;
+
+  /// There is a spare tile at the end, since an item that sees no key asks for the one past its sequence.
+  CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{tiles.count + 1} * (tiles.rows() / kBlockColumns); }
+  CLEARHEAD_HOST_DEVICE ColumnValues<uint32_t>* of_tile(int number) const {
+    return data + int64_t{lesser(number, tiles.count)} * (tiles.rows() / kBlockColumns);
+  }
+};
+
 struct ForwardArguments : CommonArguments {
   RowsMap out;
   float* lse;
   RowStatistics<float>* statistics;
   Remainders remainders;
-  bool needs_maxima;  // otherwise the statistics hold a bound in place of the maximum
+  bool needs_maxima;   // otherwise the statistics hold a bound in place of the maximum
+  KeyWords key_words;  // with dropout
 };
 
 /// What the backward needs of 16 queries of one head. Queries past the sequence's end hold zeros.
@@ -45,6 +58,18 @@ struct QueryBlock {
   ColumnValues<uint32_t> dropout_words;
   float alibi_slope;   // in score units
   uint32_t huge_rows;  // one bit each
+};
+
+/// The same where subtracts_in_products holds. A row is one query's part of the right operand of one more step of a
+/// product, which takes less time than reading the values and subtracting them. Its even elements add up to minus the
+/// offset in the fragments' units, or to zero if the maximum is huge, and its odd ones to minus delta. All are
+/// bfloat16.
+struct QueryTerms {
+  // Flags in a row's last word, where they are signs of zeros.
+  static constexpr uint32_t kHuge = 1U << 15U;
+  static constexpr uint32_t kAnyHuge = 1U << 31U;  // of the 16 rows
+
+  Four<uint32_t> rows[kBlockColumns];
 };
 
 /// Float sums of a gradient, as [sequence][head][panel][row] rows of a panel's width; packed rows have no sequence
@@ -77,15 +102,26 @@ struct PanelSums {
   }
 };
 
-/// All QueryBlocks, by head and then by number. A tile's worth of zeros comes first, to fill tiles that end early.
+/// All QueryBlocks or QueryTerms, by head and then by number. A tile's worth of zeros comes first, to fill tiles that
+/// end early.
 struct QueryBlocks {
   static constexpr int kPerTile = kGroupRows / kBlockColumns;
 
-  QueryBlock* data;
+  void* data;
   TileNumbers<kBlockColumns> numbers;
+  bool holds_terms;
 
   CLEARHEAD_HOST_DEVICE int64_t size(int heads) const { return kPerTile + int64_t{heads} * numbers.count; }
-  CLEARHEAD_HOST_DEVICE QueryBlock* at(int number, int head) const { return data + size(head) + number; }
+
+  template <class Block>
+  CLEARHEAD_HOST_DEVICE Block* zeros() const {
+    return static_cast<Block*>(data);
+  }
+
+  template <class Block>
+  CLEARHEAD_HOST_DEVICE Block* at(int number, int head) const {
+    return zeros<Block>() + size(head) + number;
+  }
 };
 
 /// What QueryBlocks are made from.
@@ -98,6 +134,7 @@ struct QuerySources {
   float* plain_delta;     // if not null, gets delta without dropout's scale
   float kept_share;
   float score_unit;
+  float units_in_one;  // 1 / score_unit
 };
 
 /// For each query tile, head and writer, how many key tiles have added to the query gradient.

@@ -71,6 +71,9 @@ void lay_out_forward(ForwardArguments& arguments, const Params& params, const Ma
   const int blocks = forward_blocks(params, shape, machine);
   arguments.work = place_query_work(params, shape, blocks, workspace);
   arguments.mask = place_mask_plan(params, shape, /*over_keys=*/false, blocks, workspace);
+  if (params.dropout.rate == 0) return;
+  arguments.key_words.tiles = TileNumbers<>::of(params, params.keys, shape.keys);
+  arguments.key_words.data = workspace.take<ColumnValues<uint32_t>>(arguments.key_words.size());
 }
 
 /// Returns the number of blocks.
@@ -100,8 +103,8 @@ void run_invariant_forward(const Params& params, const ForwardTensors& tensors, 
 
   if (params.paged()) {
     gpu::list_long_sequences(params, arguments.work, launch);
-  } else if (arguments.work.table != nullptr) {
-    prepare_forward(arguments, tensors, launch);
+  } else {
+    prepare_forward(arguments, tensors, arguments.work.table != nullptr, launch);
   }
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper forward");
@@ -122,6 +125,15 @@ PanelSums place_key_sums(const BackwardArguments& arguments, const Params& param
   PanelSums sums{nullptr, 1, arguments.mask.work.most_slots, dim / width, arguments.work.tile_rows, width};
   sums.data = workspace.take<float>(sums.size());
   return sums;
+}
+
+QueryBlocks place_query_blocks(const Params& params, WorkspaceCursor& workspace) {
+  QueryBlocks blocks{nullptr, TileNumbers<kBlockColumns>::of(params, params.queries),
+                     subtracts_in_products(variant_of(params))};
+  const int64_t count = blocks.size(params.queries.heads);
+  blocks.data =
+      blocks.holds_terms ? static_cast<void*>(workspace.take<QueryTerms>(count)) : workspace.take<QueryBlock>(count);
+  return blocks;
 }
 
 bool recomputes_scores(const BackwardArguments& arguments) {
@@ -153,8 +165,7 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
         static_cast<int64_t>(kStepsWhilePreparing * static_cast<double>(params.row_count()) / kGroupRows);
   }
 
-  arguments.query_blocks = {nullptr, TileNumbers<kBlockColumns>::of(params, params.queries)};
-  arguments.query_blocks.data = workspace.take<QueryBlock>(arguments.query_blocks.size(params.queries.heads));
+  arguments.query_blocks = place_query_blocks(params, workspace);
   arguments.tallies = {nullptr, TileNumbers<kGroupRows>::of(params, params.queries), params.queries.heads};
   arguments.tallies.data = workspace.take<int>(arguments.tallies.size());
   const bool one_key_tile = params.keys.rows <= shape.keys;
@@ -247,7 +258,7 @@ void run_forward(const Params& whole, const ForwardTensors& results, const Launc
 
   find_mask_pieces(whole, pieces, arguments.mask.tiles, launch);
   plan_mask(params, arguments.mask, launch);
-  if (arguments.work.table != nullptr && !pieces.given()) prepare_forward(arguments, tensors, launch);
+  prepare_forward(arguments, tensors, arguments.work.table != nullptr && !pieces.given(), launch);
   const int64_t blocks =
       lesser<int64_t>(arguments.work.most_items(params), forward_blocks(params, shape, launch.machine));
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
@@ -275,7 +286,8 @@ void run_backward(const Params& whole, const BackwardTensors& given, const Launc
                        static_cast<const float*>(tensors.grad_lse),
                        delta,
                        static_cast<float>(1 / arguments.dropout.keep_scale),
-                       arguments.score_unit};
+                       arguments.score_unit,
+                       1 / arguments.score_unit};
   arguments.grad_out = map("the output's gradient", params.queries, tensors.grad_out, params.value_dim);
   arguments.grad_q = map("q's gradient", params.queries, tensors.grad_q, params.key_dim);
   if (const int width = arguments.grad_q_sums.width; halves_query_gradient(heads) && width < kPanelColumns) {

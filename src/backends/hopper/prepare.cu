@@ -1,4 +1,5 @@
 #include "backends/gpu/launch.hpp"
+#include "backends/gpu/line_place.cuh"
 #include "backends/gpu/unused_rows.cuh"
 #include "backends/gpu/warp_list.cuh"
 #include "backends/gpu/warp_search.cuh"
@@ -66,15 +67,38 @@ struct ForwardJob {
   Params params;
   ForwardTensors tensors;
   gpu::WorkList work;
+  KeyWords key_words;
+  int listing_blocks;  // the others draw
 };
+
+/// A warp takes one tile at a time.
+__device__ __noinline__ void draw_key_words(const ForwardJob& job) {
+  const TileNumbers<>& tiles = job.key_words.tiles;
+  const auto first = static_cast<int>((blockIdx.x - job.listing_blocks) * kWarps + threadIdx.x / 32);
+  for (int number = first; number < tiles.count; number += (gridDim.x - job.listing_blocks) * kWarps) {
+    const gpu::LinePlace place = gpu::place_of_line(job.params, tiles, /*over_keys=*/true, number);
+    if (!place.used) {
+      if (tiles.is_past_rows(place.index, job.params, job.params.keys)) return;
+      continue;
+    }
+    const DropoutStream stream(job.params.dropout, place.index, 0);
+    const int position = place.sequence.placement.key_position + place.tile * tiles.rows();
+#pragma unroll 1
+    for (int key = lane_index(); key < tiles.rows(); key += 32) {
+      job.key_words.of_tile(number)[key / kBlockColumns][key % kBlockColumns] = stream.key_word(position + key);
+    }
+  }
+}
 
 __global__ void __launch_bounds__(kThreads) prepare_forward_kernel(const __grid_constant__ ForwardJob job) {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
-  if (blockIdx.x == 0) {
+  if (blockIdx.x >= job.listing_blocks) {
+    draw_key_words(job);
+  } else if (blockIdx.x == 0) {
     build_list(job.params, job.work);
   } else {
-    fill_unused(job.params, job.tensors, gridDim.x);
+    fill_unused(job.params, job.tensors, job.listing_blocks);
   }
 }
 
@@ -214,7 +238,7 @@ __device__ void write_query_blocks(const BackwardJob& job, const Crew& crew) {
 #pragma unroll 1
     for (int head = first; head < lesser(first + crew.run, crew.first_head + crew.heads); ++head) {
       write_zeros<T>(job, place, blind, head);
-      write_query_block<T>(*job.blocks.at(number, head), job.params, job.sources, place, head);
+      write_query_block<T>(job.blocks, job.blocks.holds_terms, number, job.params, job.sources, place, head);
     }
   }
 }
@@ -304,10 +328,13 @@ void assign_crews(BackwardJob& job, const BackwardArguments& arguments, const Ma
 
 }  // namespace
 
-void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, const Launch& launch) {
-  ForwardJob job{arguments.params, tensors, arguments.work};
+void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, bool lists,
+                     const Launch& launch) {
+  ForwardJob job{arguments.params, tensors, arguments.work, arguments.key_words,
+                 lists ? listing_blocks(arguments.params, launch.machine) : 0};
+  const int drawing_blocks = ceil_div(job.key_words.tiles.likely_count(), kWarps);
   gpu::launch_kernel(reinterpret_cast<const void*>(prepare_forward_kernel),
-                     {listing_blocks(arguments.params, launch.machine), kThreads, 0, true}, job, launch,
+                     {job.listing_blocks + drawing_blocks, kThreads, 0, true}, job, launch,
                      "preparing the hopper forward");
 }
 

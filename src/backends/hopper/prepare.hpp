@@ -6,7 +6,9 @@
 
 namespace clearhead::detail::hopper {
 
-void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, const Launch& launch);
+/// Does that only if it `lists`, and draws the KeyWords if there are any.
+void prepare_forward(const ForwardArguments& arguments, const ForwardTensors& tensors, bool lists,
+                     const Launch& launch);
 
 /// Also writes the QueryBlocks and clears the tallies.
 void prepare_backward(const BackwardArguments& arguments, const BackwardTensors& tensors, const Launch& launch);

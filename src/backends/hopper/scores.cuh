@@ -21,8 +21,7 @@ __device__ __forceinline__ float capped(const CommonArguments& arguments, float 
 
 template <Variant kVariant>
 __device__ __forceinline__ bool drops(const CommonArguments& arguments) {
-  return kVariant == Variant::dropout || kVariant == Variant::masked_dropout ||
-         (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
+  return always_drops(kVariant) || (kVariant == Variant::general && arguments.params.dropout.seed != nullptr);
 }
 
 /// `top` is this warpgroup's first row in the tile. A warp skips each edge that misses its rows.
@@ -65,8 +64,8 @@ struct ScoreBlock {
   }
 
   /// Adds ALiBi and the bias, which is entry `step` of the ring if TMA loads it.
-  template <class T, class Tile>
-  __device__ __forceinline__ void add_terms(Scores& scores, float slope, Tile& bias, int offset, Ring<1>& ring,
+  template <class T, class Tile, class BiasRing>
+  __device__ __forceinline__ void add_terms(Scores& scores, float slope, Tile& bias, int offset, BiasRing& ring,
                                             uint32_t step) const {
     if (arguments.scales_early) {
       const float unit = arguments.softcap != 0 ? arguments.softcap : arguments.scale;

@@ -33,6 +33,14 @@ CLEARHEAD_HOST_DEVICE constexpr bool takes_masks(Variant variant) {
   return always_masked(variant) || variant == Variant::general;
 }
 
+CLEARHEAD_HOST_DEVICE constexpr bool always_drops(Variant variant) {
+  return variant == Variant::dropout || variant == Variant::masked_dropout;
+}
+
+CLEARHEAD_HOST_DEVICE constexpr bool takes_dropout(Variant variant) {
+  return always_drops(variant) || variant == Variant::general;
+}
+
 /// The other variants take the row maximum before scaling, which needs a scale safely above zero.
 CLEARHEAD_HOST_DEVICE constexpr bool scale_keeps_order(float scale) {
   return scale > 1e-15F;
@@ -88,11 +96,11 @@ constexpr int forward_blocks_per_multiprocessor(HeadClass heads, TileShape tile)
 }
 
 constexpr TileShape tall_forward_tile(HeadClass heads) {
-  return {3 * kGroupRows, heads.key_dim == 64 ? 128 : 96};
+  return {3 * kGroupRows, heads.key_dim <= 64 ? 128 : 96};
 }
 
 constexpr bool has_tall_forward(HeadClass heads, Variant variant) {
-  return heads.key_dim >= 64 && heads.key_dim <= 96 && variant == Variant::plain;
+  return heads.key_dim <= 96 && variant == Variant::plain;
 }
 
 /// Such starts say nothing of the lengths.
@@ -123,7 +131,8 @@ inline TileShape forward_tile(const Params& params) {
   };
   const int reach = typical_reach(params);
   const bool whole = !params.ragged() && reach >= greater(params.keys.rows - 1, 512);
-  return reach >= 2048 || (heads.key_dim == 80 && whole && padded(tall) <= padded(usual)) ? tall : usual;
+  const int long_reach = heads.key_dim < 64 ? 4096 : 2048;
+  return reach >= long_reach || (heads.key_dim == 80 && whole && padded(tall) <= padded(usual)) ? tall : usual;
 }
 
 /// Whether later kernels compute the query gradient, and the backward kernel only the other two.
@@ -153,6 +162,12 @@ constexpr int sum_width(HeadClass heads, Variant variant) {
 /// warpgroup.
 constexpr bool writers_take_turns(HeadClass heads, Variant variant) {
   return halves_query_gradient(heads) && variant != Variant::general;
+}
+
+/// Whether the backward's products subtract the queries' offsets and deltas; see QueryTerms. Dropout needs the deltas
+/// themselves.
+constexpr bool subtracts_in_products(Variant variant) {
+  return !takes_dropout(variant);
 }
 
 /// Up to this head size, the backward of a small problem needs no kernel before it.

@@ -11,11 +11,13 @@ template <class Shared>
 __device__ __forceinline__ void compute_heads_up_to_128(Shared& shared, const BackwardArguments& arguments, int group) {
   using T = typename Shared::T;
   constexpr int kDim = Shared::kKeyDim;
-  // Half of grad_v's product runs while grad_q is sent. The general variant lacks the registers for that.
-  constexpr bool kSplitsGradV = !Shared::kGeneral;
-  // The registers that narrower gradients leave hold keys and values.
-  constexpr int kHeldKeys = kDim < 128 ? kDim : 0;
-  constexpr int kHeldValues = kDim == 96 ? 32 : kHeldKeys;
+  constexpr bool kDropsLate = BackwardScores<Shared>::kDropsLate;
+  // Half of grad_v's product runs while grad_q is sent.
+  constexpr bool kSplitsGradV = BackwardScores<Shared>::kKeepsByHalves;
+  // The registers that are left hold columns of the keys, and then of the values.
+  constexpr int kHeld = (kDim == 128 ? 0 : kDim == 96 ? 128 : 160) + (kSplitsGradV ? 32 : 0);
+  constexpr int kHeldKeys = lesser(kHeld, kDim);
+  constexpr int kHeldValues = lesser(kHeld - kHeldKeys, kDim);
   using QueryHalf = Fragment<Shared::kPanelWidth>;
 
   const int first_key = group * kGroupRows;
@@ -38,7 +40,8 @@ __device__ __forceinline__ void compute_heads_up_to_128(Shared& shared, const Ba
       shared.q_ring.wait(of_step);
       scores.read_flags(early, of_step);
       scores.read_offsets(early, of_step);
-      multiply<T>(weights, held_k, rows_of(shared.k(n), first_key), rows_of(shared.q_of(of_step)));
+      multiply<T>(weights, held_k, rows_of(shared.k(n), first_key), rows_of(shared.q_of(of_step)),
+                  scores.less_offsets(of_step));
       scores.read_visible(early, of_step);
     };
     const auto start_grad_q = [&](QueryHalf& grad_q) {
@@ -56,12 +59,23 @@ __device__ __forceinline__ void compute_heads_up_to_128(Shared& shared, const Ba
     shared.v_ring(n).wait(n);
     hold(held_v, shared.v(n), first_key);
 
-    if constexpr (kSplitsGradV) multiply<T, 0, 32>(grad_v, kept, columns_of(shared.grad_out_of(step)));
+    if constexpr (kSplitsGradV) {
+      multiply<T, 0, 32>(grad_v, kept, columns_of(shared.grad_out_of(step)));
+      await_products<0>(grad_v);
+    }
     Delivery delivery;
     for (bool add = false;; add = true, ++step) {
       Fragment<Shared::kQueries> grad_weights;
-      const auto deltas = scores.read_deltas(step);
-      multiply<T>(grad_weights, held_v, rows_of(shared.v(n), first_key), rows_of(shared.grad_out_of(step)));
+      if constexpr (kSplitsGradV) scores.pack_second_half(kept, weights);
+      typename BackwardScores<Shared>::EarlyDeltas deltas;
+      if constexpr (!kDropsLate) deltas = scores.read_deltas(step);
+      const auto query_words = scores.read_query_words(step);
+      multiply<T>(grad_weights, held_v, rows_of(shared.v(n), first_key), rows_of(shared.grad_out_of(step)),
+                  scores.less_deltas(step));
+      if constexpr (kDropsLate) {
+        scores.drop(weights, kept, query_words, key_words);
+        deltas = scores.read_deltas(step);  // only now are there registers for them
+      }
       multiply<T, kSplitsGradV ? 32 : 0>(grad_v, kept, columns_of(shared.grad_out_of(step)), kSplitsGradV || add);
       const bool last = agreed(early.flags & Step::kLast);
       delivery = Delivery::of(early.flags);
@@ -86,6 +100,7 @@ __device__ __forceinline__ void compute_heads_up_to_128(Shared& shared, const Ba
       if constexpr (kSplitsGradV) multiply<T, 0, 32>(grad_v, kept, columns_of(shared.grad_out_of(step + 1)), true);
       await_products<kSplitsGradV ? 1 : 0>(grad_q);
       sender.send_query_panel(grad_q, delivery);
+      if constexpr (kSplitsGradV) await_products<0>(grad_v);  // frees its weights' registers for the second half
     }
 
     if (!Shared::kGeneral && delivery.finishes) sender.skip_slot();

@@ -31,7 +31,7 @@ class WideHeads {
         shared_.q_ring.wait(step);
         scores_.read_flags(early, step);
         flags = early.flags;
-        multiply<T>(weights, held_k, rows_of(shared_.k(n)), rows_of(shared_.q_of(step)));
+        multiply<T>(weights, held_k, rows_of(shared_.k(n)), rows_of(shared_.q_of(step)), scores_.less_offsets(step));
         scores_.read_visible(early, step);
         if constexpr (kRunsOn) {
           await_products<1>(grad_v, kept);
@@ -79,13 +79,15 @@ class WideHeads {
         Scores grad_weights;
         Scores weights;
         shared_.grad_out_ring.wait(step);
-        multiply<T>(grad_weights, held_v, rows_of(shared_.v(n)), rows_of(shared_.grad_out_of(step)));
+        if (Shared::kSubtractsInProducts) shared_.q_ring.wait(step);
+        multiply<T>(grad_weights, held_v, rows_of(shared_.v(n)), rows_of(shared_.grad_out_of(step)),
+                    scores_.less_deltas(step));
         if constexpr (kRunsOn) {
           await_products<1>(grad_k, grad_scores);
           if (add) shared_.q_ring.release(step - 1);
         }
-        shared_.q_ring.wait(step);
-        flags = shared_.notes_of(step).step.flags;
+        if (!Shared::kSubtractsInProducts) shared_.q_ring.wait(step);
+        flags = shared_.notes_of(step).step.flags[0];
         await_products<0>(grad_weights);
         shared_.grad_out_ring.release(step);
         if (kReleasesAtLastStep && agreed(flags & Step::kLast)) shared_.v_ring(n).release(n);

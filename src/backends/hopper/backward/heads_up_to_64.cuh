@@ -45,8 +45,9 @@ __device__ __forceinline__ void compute_key_side_up_to_64(Shared& shared, const 
       Fragment<Shared::kQueries> grad_weights;
       PackedFragment<Shared::kQueries> kept;
       PackedFragment<Shared::kQueries> grad_scores;
-      multiply<T>(weights, held_k, rows_of(shared.q_of(step)));
-      multiply<T>(grad_weights, held_v, rows_of(shared.grad_out_of(step)));
+      multiply<T>(weights, held_k, rows_of(shared.k(n)), rows_of(shared.q_of(step)), scores.less_offsets(step));
+      multiply<T>(grad_weights, held_v, rows_of(shared.v(n)), rows_of(shared.grad_out_of(step)),
+                  scores.less_deltas(step));
       scores.read_visible(early, step);
       last = agreed(early.flags & Step::kLast);
       await_products<1>(weights);

@@ -41,7 +41,7 @@ struct Backward {
     cudaTriggerProgrammaticLaunchCompletion();
     if constexpr (kKeyDim <= kWidestSelfPrepared && !always_masked(kVariant)) {
       if (arguments.work.table == nullptr) [[unlikely]] {
-        prepare_own_item<T>(arguments);
+        prepare_own_item<T, Shared::kSubtractsInProducts>(arguments);
       }
     }
 

@@ -7,11 +7,12 @@
 namespace clearhead::detail::hopper {
 
 /// Fills a tile's blocks from the `available` ones at `source`, and the rest with zeros.
-__device__ __forceinline__ void copy_query_blocks(QueryBlock* target, const QueryBlock* source, int available,
-                                                  const QueryBlock* zeros, Barrier& landed) {
-  const auto copy = [&](QueryBlock* to, const QueryBlock* from, int count) {
+template <class Block>
+__device__ __forceinline__ void copy_query_blocks(Block* target, const Block* source, int available, const Block* zeros,
+                                                  Barrier& landed) {
+  const auto copy = [&](Block* to, const Block* from, int count) {
     if (count == 0) return;
-    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, count * sizeof(QueryBlock), &landed.state);
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, count * sizeof(Block), &landed.state);
   };
   const int count = lesser(greater(available, 0), QueryBlocks::kPerTile);
   copy(target, source, count);
@@ -20,6 +21,7 @@ __device__ __forceinline__ void copy_query_blocks(QueryBlock* target, const Quer
 
 template <class Shared>
 __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArguments& arguments) {
+  using Block = typename Shared::Block;
   constexpr uint32_t kStageBytes =
       sizeof(shared.q[0]) + sizeof(shared.notes[0].blocks) + (Shared::kSplitsKeys ? sizeof(shared.grad_out[0]) : 0);
   uint32_t steps = 0;
@@ -47,14 +49,14 @@ __device__ __forceinline__ void load_backward(Shared& shared, const BackwardArgu
       const int first_query = step.tile * Shared::kQueries;
       Barrier& landed = shared.q_ring.acquire(steps);
       if (elected()) {
-        shared.notes_of(steps).step = step;
-        shared.notes_of(steps).flags = {step.flags, step.flags, step.flags, step.flags};
+        shared.notes_of(steps).step = {step.tile, step.head, {step.flags, step.flags}};
         landed.arrive_expecting(kStageBytes);
         copy_tile(shared.q_of(steps), q_start.moved(first_query, step.head), landed);
         if (Shared::kSplitsKeys) copy_tile(shared.grad_out_of(steps), grad_start.moved(first_query, step.head), landed);
         const int block = step.tile * QueryBlocks::kPerTile;
-        copy_query_blocks(shared.notes_of(steps).blocks, arguments.query_blocks.at(first_block + block, step.head),
-                          blocks - block, arguments.query_blocks.data, landed);
+        copy_query_blocks(shared.notes_of(steps).blocks,
+                          arguments.query_blocks.at<Block>(first_block + block, step.head), blocks - block,
+                          arguments.query_blocks.zeros<Block>(), landed);
       }
       if (last) shared.items.wanted.warp_arrives();
       if (first) {

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "backends/gpu/remainders.cuh"
+#include "backends/hopper/backward/terms.cuh"
 #include "backends/hopper/scores.cuh"
 
 namespace clearhead::detail::hopper {
 
 /// A whole block of threads calls this. Several may, since all write the same.
 __device__ __forceinline__ void write_zero_blocks(const QueryBlocks& blocks) {
-  constexpr int kWords = QueryBlocks::kPerTile * sizeof(QueryBlock) / sizeof(uint32_t);
-  static_assert(kWords <= 256, "each thread stores one word");
-  if (threadIdx.x < kWords) reinterpret_cast<uint32_t*>(blocks.data)[threadIdx.x] = 0;
+  constexpr int kWords = QueryBlocks::kPerTile * sizeof(QueryTerms) / sizeof(uint32_t);
+  static_assert(kWords <= 256 && sizeof(QueryBlock) <= sizeof(QueryTerms), "each thread stores one word");
+  const uint32_t bytes = QueryBlocks::kPerTile * (blocks.holds_terms ? sizeof(QueryTerms) : sizeof(QueryBlock));
+  if (threadIdx.x < bytes / sizeof(uint32_t)) blocks.zeros<uint32_t>()[threadIdx.x] = 0;
 }
 
 /// Which queries a QueryBlock is for.
@@ -75,7 +77,8 @@ __device__ __forceinline__ float row_products(const QuerySources& sources, int d
 
 /// A whole warp calls this.
 template <class T>
-__device__ __forceinline__ void write_query_block(QueryBlock& block, const Params& params, const QuerySources& sources,
+__device__ __forceinline__ void write_query_block(const QueryBlocks& blocks, bool as_terms, int number,
+                                                  const Params& params, const QuerySources& sources,
                                                   const BlockPlace& place, int head) {
   const int row = lane_index() / 8 * 4 + lane_index() % 4;
   const bool owns_row = lane_index() % 8 < 4;
@@ -91,6 +94,15 @@ __device__ __forceinline__ void write_query_block(QueryBlock& block, const Param
   const bool empty = statistics.max == -kInfinity<float>;
   const bool huge = !empty && fabsf(statistics.max * kLog2E) > kHugeExponent;
   const uint32_t huge_rows = __reduce_or_sync(kWholeWarp, huge ? 1U << row : 0);
+  if (as_terms) {
+    float shift = huge ? 0 : -(statistics.max + statistics.log_sum) * sources.units_in_one;
+    constexpr float kLeastShift = -1e38F;  // finite, since the other product multiplies it by zero
+    if (empty || shift < kLeastShift) shift = kLeastShift;
+    const uint32_t flags = (huge ? QueryTerms::kHuge : 0) | (huge_rows != 0 ? QueryTerms::kAnyHuge : 0);
+    if (owns_row) blocks.at<QueryTerms>(number, head)->rows[row] = split_into_terms({shift, empty ? 0 : -delta}, flags);
+    return;
+  }
+  QueryBlock& block = *blocks.at<QueryBlock>(number, head);
   if (lane_index() == 0) {
     block.huge_rows = huge_rows;
     block.alibi_slope = alibi_slope(params, place.sequence, head, sources.score_unit);
@@ -104,7 +116,7 @@ __device__ __forceinline__ void write_query_block(QueryBlock& block, const Param
 }
 
 /// With no work table, a block of the backward has one item and prepares it itself. All its warps call this.
-template <class T>
+template <class T, bool kAsTerms>
 __device__ __forceinline__ void prepare_own_item(const BackwardArguments& arguments) {
   const Params& params = arguments.params;
   const QueryBlocks& blocks = arguments.query_blocks;
@@ -123,7 +135,7 @@ __device__ __forceinline__ void prepare_own_item(const BackwardArguments& argume
   for (uint32_t count = threadIdx.x / 32; count < per_head * arguments.heads_per_item; count += blockDim.x / 32) {
     const int head = place.head * arguments.heads_per_item + count / per_head;
     const int first = count % per_head * kBlockColumns;
-    write_query_block<T>(*blocks.at(place.sequence * per_head + count % per_head, head), params, arguments.sources,
+    write_query_block<T>(blocks, kAsTerms, place.sequence * per_head + count % per_head, params, arguments.sources,
                          {place.sequence, first, lesser(params.queries.rows - first, kBlockColumns), first}, head);
   }
   ptx::fence_proxy_async(ptx::space_global);  // bulk copies read the blocks

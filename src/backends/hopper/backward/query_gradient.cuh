@@ -4,10 +4,14 @@
 // warpgroups keeps the gradient of 64 in registers.
 #pragma once
 
+#include <array>
+
 #include "backends/hopper/backward/store_rows.cuh"
+#include "backends/hopper/backward/terms.cuh"
 #include "backends/hopper/key_notes.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
 #include "backends/hopper/schedule/masked_steps.cuh"
+#include "backends/hopper/scores.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -29,12 +33,16 @@ struct QueryGradient {
   static constexpr bool kStagesApart = kDim < 256;
   using Staged = SharedTile<kWarpRows, 2 * kPanelColumns>;
 
+  struct Notes : KeyNotes {
+    std::array<ColumnValues<uint32_t>, takes_dropout(kVariant) ? kKeys / kBlockColumns : 0> dropout_words;
+  };
+
   struct Shared {
     SharedTile<kQueries, kDim> q;  // and at last their gradient, unless kStagesApart
     SharedTile<kQueries, kValueDim> grad_out;
     SharedTile<kKeys, kDim> streamed[kStreamed];  // each step's values, then its keys
     Optional<kStagesApart, Staged> staged[kComputeWarps];
-    KeyNotes<kKeys, kVariant> notes[4];
+    Notes notes[4];
     ItemQueue items;
     KeyStepQueue<kVariant> steps;
     Ring<1> q_ring;
@@ -118,9 +126,13 @@ struct QueryGradient {
           landed.warp_arrives();  // for the notes
         };
         if (step.is(Step::kLast)) shared.items.wanted.warp_arrives();
-        shared.notes[steps % 4].write(
-            with_edges(step, arguments.params.band, item.sequence, {kQueries, kKeys}, item.tile, step.tile), item,
-            drops<kVariant>(arguments), stream);
+        Notes& notes = shared.notes[steps % 4];
+        notes.write(with_edges(step, arguments.params.band, item.sequence, {kQueries, kKeys}, item.tile, step.tile));
+#pragma unroll 1
+        for (int key = lane_index(); drops<kVariant>(arguments) && key < kKeys; key += 32) {
+          notes.dropout_words[key / kBlockColumns][key % kBlockColumns] =
+              stream.key_word(item.sequence.placement.key_position + step.tile * kKeys + key);
+        }
         load(shared.v_of(steps), arguments.v, 2 * steps);
         load(shared.k_of(steps), arguments.k, 2 * steps + 1);
       });
@@ -140,10 +152,12 @@ struct QueryGradient {
     const Extent& queries = item.sequence.queries;
     const int first = item.tile * kQueries + warp * kWarpRows;
     const QueryBlocks& blocks = arguments.query_blocks;
-    QueryBlock& block =
-        first < queries.length
-            ? *blocks.at(blocks.numbers.first_of(item.index, queries.start) + first / kBlockColumns, item.head)
-            : *blocks.data;
+    using Block = std::conditional_t<subtracts_in_products(kVariant), QueryTerms, QueryBlock>;
+    const int number = blocks.numbers.first_of(item.index, queries.start) + first / kBlockColumns;
+    return values_in(first < queries.length ? *blocks.at<Block>(number, item.head) : *blocks.zeros<Block>());
+  }
+
+  __device__ __forceinline__ static RowValues values_in(QueryBlock& block) {
     RowValues rows;
     rows.huge_rows = block.huge_rows;
 #pragma unroll
@@ -152,6 +166,19 @@ struct QueryGradient {
       rows.offset[h] = block.offset[row];
       rows.delta[h] = block.delta[row];
       rows.dropout_word[h] = block.dropout_words[row];
+    }
+    return rows;
+  }
+
+  __device__ __forceinline__ RowValues values_in(const QueryTerms& terms) const {
+    RowValues rows{};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = lane_index() / 4 + 8 * h;
+      const float2 sums = sum_of_terms(terms.rows[row]);
+      rows.offset[h] = -sums.x * (arguments.score_unit * kLog2E);
+      rows.delta[h] = -sums.y;
+      if ((terms.rows[row].values[3] & QueryTerms::kHuge) != 0) rows.huge_rows |= 1U << row;
     }
     return rows;
   }
@@ -168,7 +195,7 @@ struct QueryGradient {
       if constexpr (kHeldColumns == kValueDim) shared.grad_out_ring.release(n);
 
       for (bool add = false, last = false; !last; add = true, ++step) {
-        const KeyNotes<kKeys, kVariant>& notes = shared.notes[step % 4];
+        const Notes& notes = shared.notes[step % 4];
         Fragment<kKeys> grad_weights;
         Fragment<kKeys> scores;
         PackedFragment<kKeys> grad_scores;
@@ -244,12 +271,13 @@ struct QueryGradient {
     for (int h = 0; h < 2; ++h) {
       const bool huge = (huge_rows >> (lane_index() / 4 + 8 * h) & 1U) != 0;
       const int64_t at = arguments.params.row_index(item.index, item.head, item.sequence.queries.start + block.row(h));
-      const float maximum = huge ? arguments.sources.statistics[at].max : 0;
+      const RowStatistics<float> statistics = huge ? arguments.sources.statistics[at] : RowStatistics<float>{};
+      const float log_sum = subtracts_in_products(kVariant) ? statistics.log_sum : 0;  // or the offset has it
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) {
         if (half(i) != h) continue;
         scores[i] = __fmul_rn(scores[i], arguments.score_unit);
-        if (huge) scores[i] = fminf(scores[i] - maximum, 0);
+        if (huge) scores[i] = fminf(scores[i] - statistics.max, 0) - log_sum;
       }
     }
   }
@@ -257,7 +285,7 @@ struct QueryGradient {
   /// The gradient of the dot products, short of the factor scale * keep_scale.
   __device__ __forceinline__ void differentiate(PackedFragment<kKeys>& grad_scores, Fragment<kKeys>& weights,
                                                 const Fragment<kKeys>& grad_weights, const RowValues& rows,
-                                                const KeyNotes<kKeys, kVariant>& notes) const {
+                                                const Notes& notes) const {
 #pragma unroll
     for (int block = 0; block < kKeys / kBlockColumns; ++block) {
       Four<uint32_t> key_words{};

@@ -13,7 +13,12 @@ struct BackwardScores {
   using Scores = Fragment<Shared::kQueries>;
   using Packed = PackedFragment<Shared::kQueries>;
   static constexpr int kBlocks = QueryBlocks::kPerTile;
+  static constexpr bool kInProducts = Shared::kSubtractsInProducts;
   static constexpr bool kReadsOffsetsEarly = Shared::kKeyDim <= 128;
+  /// Then `drop` finishes what `rebuild` begins, beside the product that gives the weights' gradients.
+  static constexpr bool kDropsLate = Shared::kHalves && always_drops(Shared::kVariant);
+  /// Then `rebuild` leaves the second half of `kept` to pack_second_half, which can have the first one's registers.
+  static constexpr bool kKeepsByHalves = Shared::kHalves && kInProducts;
 
   Shared& shared;
   const BackwardArguments& arguments;
@@ -30,11 +35,23 @@ struct BackwardScores {
   };
 
   __device__ __forceinline__ void read_flags(Early& early, uint32_t step) const {
-    early.flags = shared.notes_of(step).flags.values[threadIdx.x % 4];
-    early.huge_rows = shared.notes_of(step).blocks[threadIdx.x % 4].huge_rows;
-    early.tile = shared.notes_of(step).step.tile;
-    if (Shared::kGeneral) early.slope = shared.notes_of(step).blocks[0].alibi_slope;
+    const Notes& notes = shared.notes_of(step);
+    const uint32_t own = threadIdx.x % kBlocks;
+    early.flags = notes.step.flags[threadIdx.x % 2];
+    if constexpr (kInProducts) {
+      early.huge_rows = notes.blocks[own].rows[own].values[3];
+    } else {
+      early.huge_rows = notes.blocks[own].huge_rows;
+    }
+    early.tile = notes.step.tile;
+    if constexpr (Shared::kGeneral) early.slope = notes.blocks[0].alibi_slope;
   }
+
+  /// What the product that gives the scores adds; see multiply.
+  __device__ __forceinline__ auto less_offsets(uint32_t step) const { return addend(TermPicker::kOffsets, step); }
+
+  /// And the one that gives the weights' gradients.
+  __device__ __forceinline__ auto less_deltas(uint32_t step) const { return addend(TermPicker::kDeltas, step); }
 
   __device__ __forceinline__ void read_visible(Early& early, uint32_t step) const {
     if (takes_masks(Shared::kVariant))
@@ -43,7 +60,7 @@ struct BackwardScores {
 
   __device__ __forceinline__ void read_offsets(Early& early, uint32_t step) const {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) early.offsets[b] = shared.notes_of(step).blocks[b].offset.fours[threadIdx.x % 4];
+    for (int b = 0; b < kBlocks; ++b) early.offsets[b] = own_offsets(shared.notes_of(step).blocks[b]);
   }
 
   __device__ __forceinline__ void draw_key_words(uint32_t (&words)[2], const WorkItem& item) const {
@@ -69,7 +86,36 @@ struct BackwardScores {
       rebuild_any<true>(weights, kept, shared.items[n], step, early, key_words, irregular);
     }
     pin(weights);
+    if (!kDropsLate) pin<0, kKeptAtOnce>(kept);
+  }
+
+  __device__ __forceinline__ static void pack_second_half(Packed& kept, const Scores& weights) {
+#pragma unroll
+    for (int w = kKeptAtOnce; w < Packed::kSize; ++w) kept.words[w] = pack_pair<T>(weights[2 * w], weights[2 * w + 1]);
+    pin<kKeptAtOnce>(kept);
+  }
+
+  struct QueryWords {
+    Four<uint32_t> fours[kBlocks];
+  };
+
+  __device__ __forceinline__ QueryWords read_query_words(uint32_t step) const {
+    QueryWords words{};
+    if constexpr (takes_dropout(Shared::kVariant)) {
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b)
+        words.fours[b] = shared.notes_of(step).blocks[b].dropout_words.fours[threadIdx.x % 4];
+    }
+    return words;
+  }
+
+  /// See kDropsLate.
+  __device__ __forceinline__ void drop(Scores& weights, Packed& kept, const QueryWords& query_words,
+                                       const uint32_t (&key_words)[2]) const {
+    mark_dropped(weights, query_words, key_words);
+    pack<T, true>(kept, weights);
     pin(kept);
+    pin(weights);
   }
 
   /// As many of a step's deltas as there are registers for ahead of time.
@@ -81,8 +127,7 @@ struct BackwardScores {
   __device__ __forceinline__ EarlyDeltas read_deltas(uint32_t step) const {
     EarlyDeltas deltas;
 #pragma unroll
-    for (int b = 0; b < EarlyDeltas::kCount; ++b)
-      deltas.fours[b] = shared.notes_of(step).blocks[b].delta.fours[threadIdx.x % 4];
+    for (int b = 0; b < EarlyDeltas::kCount; ++b) deltas.fours[b] = own_deltas(shared.notes_of(step).blocks[b]);
     return deltas;
   }
 
@@ -95,8 +140,9 @@ struct BackwardScores {
         return fmaf(__saturatef(weight), gradient, -fabsf(weight) * delta);
       });
     } else {
-      combine(grad_scores, weights, grad_weights, step, deltas,
-              [](float weight, float gradient, float delta) { return weight * (gradient - delta); });
+      combine(grad_scores, weights, grad_weights, step, deltas, [](float weight, float gradient, float delta) {
+        return weight * (kInProducts ? gradient : gradient - delta);
+      });
     }
     pin(grad_scores);
   }
@@ -113,6 +159,29 @@ struct BackwardScores {
 
  private:
   using Notes = typename Shared::StepNotes;
+  static constexpr int kKeptAtOnce = Packed::kSize / (kKeepsByHalves ? 2 : 1);
+
+  __device__ __forceinline__ auto addend(TermPicker::Part part, uint32_t step) const {
+    if constexpr (kInProducts) {
+      return shared.picker.pick(part, shared.notes_of(step).blocks);
+    } else {
+      return false;
+    }
+  }
+
+  // What is left to subtract from this thread's columns of a block.
+  __device__ __forceinline__ static Four<float> own_offsets(const QueryTerms& /*terms*/) {
+    return {};
+  }
+  __device__ __forceinline__ static Four<float> own_deltas(const QueryTerms& /*terms*/) {
+    return {};
+  }
+  __device__ __forceinline__ static Four<float> own_offsets(const QueryBlock& block) {
+    return block.offset.fours[threadIdx.x % 4];
+  }
+  __device__ __forceinline__ static Four<float> own_deltas(const QueryBlock& block) {
+    return block.delta.fours[threadIdx.x % 4];
+  }
 
   __device__ __forceinline__ static float slope_of(float tanh) {
     return softcap_from_tanh(tanh, 1.0F).slope;
@@ -161,15 +230,15 @@ struct BackwardScores {
 
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      const Four<float> offsets =
-          kReadsOffsetsEarly && !kCapped ? early.offsets[b] : notes.blocks[b].offset.fours[threadIdx.x % 4];
+      const Four<float> offsets = kReadsOffsetsEarly && !kCapped ? early.offsets[b] : own_offsets(notes.blocks[b]);
 #pragma unroll
       for (int i = 8 * b; i < 8 * b + 8; ++i) weights[i] = exp2f(fmaf(weights[i], factor, -for_element(offsets, i)));
     }
-    if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, notes, key_words);
+    if constexpr (kDropsLate) return;
+    if (drops<Shared::kVariant>(arguments)) mark_dropped(weights, read_query_words(step), key_words);
 
 #pragma unroll
-    for (int w = 0; w < Packed::kSize; ++w) {
+    for (int w = 0; w < kKeptAtOnce; ++w) {
       const float2 slopes = kCapped ? unpack_pair<__half>(kept.words[w]) : float2{};
       kept.words[w] = pack_pair<T, true>(weights[2 * w], weights[2 * w + 1]);
       if constexpr (kCapped) {
@@ -207,8 +276,7 @@ struct BackwardScores {
                                           const EarlyDeltas& deltas, Rule rule) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      const auto delta =
-          b < EarlyDeltas::kCount ? deltas.fours[b] : shared.notes_of(step).blocks[b].delta.fours[threadIdx.x % 4];
+      const auto delta = b < EarlyDeltas::kCount ? deltas.fours[b] : own_deltas(shared.notes_of(step).blocks[b]);
 #pragma unroll
       for (int i = 8 * b; i < 8 * b + 8; i += 2) {
         const float2 pair = pair_at(weights, i);
@@ -216,6 +284,14 @@ struct BackwardScores {
                                            rule(pair.y, gradients[i + 1], for_element(delta, i + 1)));
       }
     }
+  }
+
+  // Columns count from first_column().
+  __device__ __forceinline__ static bool is_huge(const QueryBlock& block, int column) {
+    return (block.huge_rows >> first_column() & 1U << column) != 0;
+  }
+  __device__ __forceinline__ static bool is_huge(const QueryTerms& terms, int column) {
+    return (terms.rows[first_column() + column].values[3] & QueryTerms::kHuge) != 0;
   }
 
   /// The clamp keeps a probability at most 1 even if this product was rounded unlike the forward's.
@@ -228,22 +304,19 @@ struct BackwardScores {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
       scores[i] = __fmul_rn(scores[i], unit);
-      if ((notes.blocks[i / 8].huge_rows >> first_column() & 1U << column(i) % kBlockColumns) != 0) {
+      if (is_huge(notes.blocks[i / 8], column(i) % kBlockColumns)) {
         scores[i] = fminf(scores[i] - statistics[column(i)].max, 0);
+        if (kInProducts) scores[i] -= statistics[column(i)].log_sum;
       }
     }
   }
 
-  __device__ __forceinline__ void mark_dropped(Scores& weights, const Notes& notes,
+  __device__ __forceinline__ void mark_dropped(Scores& weights, const QueryWords& query_words,
                                                const uint32_t (&key_words)[2]) const {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      const auto query_words = notes.blocks[b].dropout_words.fours[threadIdx.x % 4];
-#pragma unroll
-      for (int i = 8 * b; i < 8 * b + 8; ++i) {
-        weights[i] =
-            arguments.dropout.keeps(for_element(query_words, i), key_words[half(i)]) ? weights[i] : -weights[i];
-      }
+    for (int i = 0; i < Scores::kSize; ++i) {
+      const bool keeps = arguments.dropout.keeps(for_element(query_words.fours[i / 8], i), key_words[half(i)]);
+      weights[i] = keeps ? weights[i] : -weights[i];
     }
   }
 };

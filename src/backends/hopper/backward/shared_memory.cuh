@@ -1,6 +1,7 @@
 // The backward kernel's sizes and shared memory: all that its loading, computing and writing warps agree on.
 #pragma once
 
+#include "backends/hopper/backward/terms.cuh"
 #include "backends/hopper/ptx/tile.cuh"
 #include "backends/hopper/schedule/masked_steps.cuh"
 
@@ -26,6 +27,7 @@ struct BackwardShared {
   static constexpr bool kSplitsKeys = kKeys == kGroups * kGroupRows;
   static constexpr bool kHalves = halves_query_gradient({kKeyDim, kValueDim});
   static constexpr bool kStagesBias = kGeneral && backward_maps_bias({kKeyDim, kValueDim});
+  static constexpr bool kSubtractsInProducts = subtracts_in_products(kVariant);
 
   // What fits in shared memory.
   static constexpr int kKeyStages = kKeyDim <= 64 ? 2 : 1;
@@ -44,16 +46,26 @@ struct BackwardShared {
     float panel[kGroupRows * kPanelWidth];  // a part of a sum, laid out as in PanelSums
   };
 
+  using Block = std::conditional_t<kSubtractsInProducts, QueryTerms, QueryBlock>;
+
   /// Arrives with the step's queries.
   struct StepNotes {
-    QueryBlock blocks[QueryBlocks::kPerTile];
-    Step step;
-    Four<uint32_t> flags;  // copies: ptxas would wait at once for a value that all lanes read from one address
+    Block blocks[QueryBlocks::kPerTile];
+    struct alignas(16) {
+      int tile;
+      int head;
+      uint32_t flags[2];  // copies: ptxas would wait at once for a value that all lanes read from one address
+    } step;
   };
 
   /// Each half of the query gradient needs its keys' columns at the start of a panel.
   using Keys = SharedTile<kKeys, kKeyDim, kHalves ? kPanelWidth : kPanelColumns>;
   using Values = SharedTile<kKeys, kValueDim>;
+
+  /// Without a mask, the queue is as long as the room that the notes leave.
+  using UnmaskedSteps = std::conditional_t<(kKeyDim > 64 && kSubtractsInProducts), StepQueue<3, 4>, StepQueue<4, 8>>;
+  using Steps =
+      std::conditional_t<takes_masks(kVariant), StepQueue<kMaskedQueueSlots, kGeneral ? 4 : 1>, UnmaskedSteps>;
 
   Keys first_resident[kKeyStages];
   Values second_resident;
@@ -61,20 +73,22 @@ struct BackwardShared {
   SharedTile<kQueries, kValueDim> grad_out[kGradStages];
   Parcel parcels[kGroups][kParcels];
   Optional<kSumsQueries, SharedTile<kKeys, kQueries>[2]> grad_scores;
-  Optional<kStagesBias, SharedTile<kQueries, kKeys>> bias;
-  Optional<!kSplitsKeys, float4[kQueries / 8][128]> weights;  // from the grad_v warpgroup to the other
+  [[no_unique_address]] Optional<kStagesBias, SharedTile<kQueries, kKeys>> bias;
+  [[no_unique_address]] Optional<!kSplitsKeys, float4[kQueries / 8][128]>
+      weights;  // from the grad_v warpgroup to the other
   StepNotes notes[kQueryStages];
+  [[no_unique_address]] Optional<kSubtractsInProducts, TermPicker> picker;
+  Steps steps;
   ItemQueue items;
-  std::conditional_t<takes_masks(kVariant), StepQueue<kMaskedQueueSlots, 4>, StepQueue<4, 8>> steps;
   Ring<kKeyStages> first_ring;
   Ring<1> second_ring;
   Ring<kQueryStages> q_ring;
-  Ring<kGradStages> grad_out_ring;  // unused if kSplitsKeys, where grad_out comes and goes with the queries
-  Ring<2> grad_scores_ring;
+  [[no_unique_address]] Optional<!kSplitsKeys, Ring<kGradStages>> grad_out_ring;  // otherwise it goes with the queries
+  [[no_unique_address]] Optional<kSumsQueries, Ring<2>> grad_scores_ring;
   Ring<kParcels> parcel_rings[kGroups];
   Barrier fetched[kGroups][kParcels];  // the parcel holds the other items' sum
-  Ring<1> bias_ring;
-  Ring<1> weights_ring;
+  [[no_unique_address]] Optional<kStagesBias, Ring<1>> bias_ring;
+  [[no_unique_address]] Optional<!kSplitsKeys, Ring<1>> weights_ring;
 
   __device__ __forceinline__ void init() {
     items.init(kComputeWarps + kQueryWarps + 1 + kGroups);
@@ -82,10 +96,15 @@ struct BackwardShared {
     first_ring.init(1, kSumsQueries ? kComputeWarps + kQueryWarps : 4);
     second_ring.init(1, kSumsQueries ? kComputeWarps : 4);
     q_ring.init(1, kComputeWarps);
-    grad_out_ring.init(1, kComputeWarps);
-    grad_scores_ring.init(kKeys / kWarpRows * kWarpArrivals, kQueryWarps != 0 ? kQueryWarps : kComputeWarps);
-    bias_ring.init(1, kComputeWarps);
-    weights_ring.init(4 * kWarpArrivals, 4);
+    if constexpr (kSumsQueries) {
+      grad_scores_ring.init(kKeys / kWarpRows * kWarpArrivals, kQueryWarps != 0 ? kQueryWarps : kComputeWarps);
+    }
+    if constexpr (kStagesBias) bias_ring.init(1, kComputeWarps);
+    if constexpr (kSubtractsInProducts) picker.init();
+    if constexpr (!kSplitsKeys) {
+      grad_out_ring.init(1, kComputeWarps);
+      weights_ring.init(4 * kWarpArrivals, 4);
+    }
     for (int index = 0; index < 2; ++index) {
       parcel_rings[index].init(4 * kWarpArrivals, 1);
       for (int slot = 0; slot < kParcels; ++slot) fetched[index][slot].init(1);
@@ -108,7 +127,7 @@ struct BackwardShared {
 
   __device__ __forceinline__ auto& q_of(uint32_t step) { return q[q_ring.slot(step)]; }
   __device__ __forceinline__ auto& notes_of(uint32_t step) { return notes[q_ring.slot(step)]; }
-  __device__ __forceinline__ auto& grad_out_of(uint32_t step) { return grad_out[grad_out_ring.slot(step)]; }
+  __device__ __forceinline__ auto& grad_out_of(uint32_t step) { return grad_out[step % kGradStages]; }
   __device__ __forceinline__ auto& grad_scores_of(uint32_t step) { return grad_scores[step % 2]; }
 
   __device__ __forceinline__ Step next_step(uint32_t& position, const BackwardArguments& arguments) {

@@ -15,11 +15,14 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   using T = typename Shared::T;
   // Three warpgroups cover each other's waits, and have no registers for a second set of weights.
   constexpr bool kOverlapsSoftmax = !Shared::kTall;
+  constexpr bool kDropsBesideScores = always_drops(Shared::kVariant);
+  const bool dropout = drops<Shared::kVariant>(arguments);
 
   ForwardRows<Shared> rows(shared, arguments, group);
   ForwardResults<Shared> results(shared, arguments, group, warp);
   Fragment<Shared::kKeys> scores;
   PackedFragment<Shared::kKeys> weights;
+  PackedFragment<Shared::kKeys> next_weights;  // while a product reads the others
   Fragment<Shared::kValueDim> output;
   uint32_t n = 0;     // the item of the newest step
   uint32_t step = 0;  // the newest step
@@ -31,7 +34,7 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   rows.read_visible(step);
   rows.open_item(n);
   await_products<0>(scores);
-  rows.weigh(weights, scores, n, step);
+  rows.weigh(kDropsBesideScores ? next_weights : weights, scores, n, step);
 
   bool add = false;  // whether the output holds earlier steps of the same item
   while (true) {
@@ -45,16 +48,28 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
     rows.await_keys(step);
 
     // 2. Start its scores, and the output of the step before.
-    pin(weights);
+    const uint32_t item_before = new_item ? n - 1 : n;
+    const auto queries = rows_of(shared.q_of(n), group * kGroupRows);
+    if (!kDropsBesideScores) pin(weights);
     pin(output);
-    if constexpr (!kOverlapsSoftmax) shared.v_ring.wait(step - 1);
-    multiply<T>(scores, rows_of(shared.q_of(n), group * kGroupRows), rows_of(shared.k_of(step)));
-    if constexpr (kOverlapsSoftmax) shared.v_ring.wait(step - 1);
+    if constexpr (kDropsBesideScores) {
+      rows.sum_rounded(next_weights, item_before);
+      shared.v_ring.wait(step - 1);
+      const Dropper<Shared::kKeys> dropper(shared.dropout_words_of(step - 1), warp);
+      multiply<T>(scores, queries, rows_of(shared.k_of(step)));
+      copy_packed(weights, next_weights);
+      dropper.drop(weights, arguments.dropout);
+      pin(weights);
+    } else {
+      if (dropout || !kOverlapsSoftmax) rows.await_values(weights, item_before, step - 1, warp);
+      multiply<T>(scores, queries, rows_of(shared.k_of(step)));
+      if constexpr (kOverlapsSoftmax) shared.v_ring.wait(step - 1);
+    }
     multiply<T>(output, weights, columns_of(shared.v_of(step - 1)), add);
     rows.read_visible(step);
 
     // 3. While they run, close the softmax of an item that has ended.
-    rows.sum_rounded(weights, new_item ? n - 1 : n);
+    if (!dropout) rows.sum_rounded(weights, item_before);
     if (new_item) {
       results.store_statistics(results.finish(rows.close_item(n - 1), shared.items[n - 1]));
       rows.open_item(n);
@@ -63,11 +78,10 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
     // 4. Turn the scores into weights.
     bool moved;
     if constexpr (kOverlapsSoftmax) {
-      PackedFragment<Shared::kKeys> next_weights;
       await_products<1>(scores);
       moved = rows.weigh(next_weights, scores, n, step);
       await_products<0>(output, weights);
-      copy_packed(weights, next_weights);
+      if (!kDropsBesideScores) copy_packed(weights, next_weights);
     } else {
       await_products<0>(scores, output, weights);
       moved = rows.weigh(weights, scores, n, step);
@@ -85,11 +99,12 @@ __device__ __forceinline__ void compute_streamed(Shared& shared, const ForwardAr
   }
 
   // The last step has no scores to run beside it.
+  if (kDropsBesideScores) copy_packed(weights, next_weights);
   pin(weights);
   pin(output);
-  shared.v_ring.wait(step);
+  rows.await_values(weights, n, step, warp);
   multiply<T>(output, weights, columns_of(shared.v_of(step)), add);
-  rows.sum_rounded(weights, n);
+  if (!dropout) rows.sum_rounded(weights, n);
   const FinishedRow<float> row = results.finish(rows.close_item(n), shared.items[n]);
   await_products<0>(output);
   results.store_output(output, shared.items[n]);
@@ -124,17 +139,18 @@ __device__ __forceinline__ void compute_paired(Shared& shared, const ForwardArgu
         rows.read_visible(step);
         await_products<0>(scores);
 
-        // 2. The weights, first in registers that products cannot read, of which there are a few more.
+        // 2. The weights. Short of registers, they first go to those that products cannot read.
+        constexpr bool kDetour = Shared::kKeyDim == 64 || always_drops(Shared::kVariant);
         PackedFragment<Shared::kKeys> spare;
-        if (rows.weigh(spare, scores, n, step)) rows.shrink(output);
-        copy_packed(weights, spare);
+        if (rows.weigh(kDetour ? spare : weights, scores, n, step)) rows.shrink(output);
+        if (kDetour) copy_packed(weights, spare);
 
         // 3. The output.
         pin(weights);
         pin(output);
-        shared.v_ring.wait(step);
+        rows.await_values(weights, n, step, warp);
         multiply<T>(output, weights, columns_of(shared.v_of(step)), true);
-        rows.sum_rounded(weights, n);
+        if (!drops<Shared::kVariant>(arguments)) rows.sum_rounded(weights, n);
         await_products<0>(output, weights);
       } else {
         rows.skip(n, step);

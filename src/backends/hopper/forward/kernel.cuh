@@ -24,7 +24,7 @@ struct Forward {
     const int warp = uniform(threadIdx.x / 32);
     const bool loads_bias = Shared::kGeneral && arguments.bias_mapped;
     if (threadIdx.x == 0) {
-      shared.init(loads_bias);
+      shared.init(loads_bias, drops<kVariant>(arguments));
       publish_shared_stores();
     } else if (threadIdx.x == 32) {
       prefetch_descriptor(arguments.q);

@@ -32,16 +32,13 @@ __device__ __forceinline__ void load_queries_and_keys(Shared& shared, const Forw
       load_tile(shared.q_of(n), {arguments.q, item.index, item.sequence.queries, item.head, item.tile * kQueries},
                 q_landed);
     }
-    DropoutStream stream;
-    if (drops<Shared::kVariant>(arguments)) stream = DropoutStream(arguments.params.dropout, item.index, item.head);
 
     for_each_step(shared, arguments, item, steps, [&](const Step& step) {
       const int first_key = step.tile * kKeys;
       if (kAsksEarly ? nears_end(item, step) : step.is(Step::kLast)) shared.items.wanted.warp_arrives();
       shared.notes_of(steps).write(Shared::kPaired ? with_edges(step, arguments.params.band, item.sequence,
                                                                 {kQueries, kKeys}, item.tile, step.tile)
-                                                   : step,
-                                   item, drops<Shared::kVariant>(arguments), stream);
+                                                   : step);
 
       const uint32_t slot = shared.k_ring.slot(steps);
       Barrier& k_landed = shared.k_ring.acquire(steps);
@@ -65,12 +62,19 @@ __device__ __forceinline__ void load_values(Shared& shared, const ForwardArgumen
   for (uint32_t n = 0; shared.items.wait(n); ++n) {
     const WorkItem& item = shared.items[n];
     const int key_head = item.head / arguments.params.group();
+    DropoutLoader<Shared::kKeys> dropout;
+    if (drops<Shared::kVariant>(arguments)) dropout.open_item(arguments, item);
     if (kLoadsQueriesFirst<Shared>) shared.first_queries_landed.wait(0);
     for_each_step(shared, arguments, item, steps, [&](const Step& step) {
       Barrier& landed = shared.v_ring.acquire(steps);
       if (elected()) {
         load_tile(shared.v_of(steps),
                   {arguments.v, item.index, item.sequence.keys, key_head, step.tile * Shared::kKeys}, landed);
+      }
+      if constexpr (takes_dropout(Shared::kVariant)) {
+        if (drops<Shared::kVariant>(arguments)) {
+          dropout.load(shared.dropout_words_of(steps), arguments.key_words, step.tile, landed);
+        }
       }
     });
     shared.items.release(n);

@@ -1,6 +1,7 @@
 // The forward kernel's sizes and shared memory: all that its loading and computing warps agree on.
 #pragma once
 
+#include "backends/hopper/forward/dropout.cuh"
 #include "backends/hopper/key_notes.cuh"
 #include "backends/hopper/schedule/masked_steps.cuh"
 
@@ -48,12 +49,14 @@ struct ForwardShared : Tiles {
   using Tiles::kKeys;
   using Tiles::kStages;
   using Tiles::kVariant;
+  static_assert(!takes_dropout(kVariant) || Tiles::kQueries == DropoutWords<kKeys>::kQueries);
 
   /// Notes arrive with a step's keys, but are read after those are released; so there are more of them than stages.
   static constexpr int kNotes = kStages > 2 ? 8 : 4;
 
   Optional<Tiles::kGeneral, SharedTile<kGroupRows, kKeys>> bias[kGroups];
-  KeyNotes<kKeys, kVariant> notes[kNotes];
+  KeyNotes notes[kNotes];
+  Optional<takes_dropout(kVariant), DropoutWords<kKeys>[kStages]> dropout_words;
   ItemQueue items;
   KeyStepQueue<kVariant> steps;
   Ring<Tiles::kQueryStages> q_ring;
@@ -63,12 +66,12 @@ struct ForwardShared : Tiles {
   Barrier first_queries_landed;
   Barrier probed[ItemQueue::kSlots];  // an item has its sums_rounded
 
-  __device__ __forceinline__ void init(bool loads_bias) {
+  __device__ __forceinline__ void init(bool loads_bias, bool dropout) {
     items.init(kComputeWarps + 3);
     if constexpr (takes_masks(kVariant)) steps.init(loads_bias ? 3 : 2);
     q_ring.init(1, kComputeWarps);
     k_ring.init(1 + kWarpArrivals, kComputeWarps);
-    v_ring.init(1, kComputeWarps);
+    v_ring.init(dropout ? 2 + kWarpArrivals : 1, kComputeWarps);
     first_queries_landed.init(kWarpArrivals);
     for (Barrier& barrier : probed) barrier.init(kWarpArrivals);
     for (int group = 0; group < kGroups; ++group) bias_ring[group].init(1, 4);
@@ -76,6 +79,7 @@ struct ForwardShared : Tiles {
 
   __device__ __forceinline__ auto& q_of(uint32_t item) { return this->q[q_ring.slot(item)]; }
   __device__ __forceinline__ auto& notes_of(uint32_t step) { return notes[step % kNotes]; }
+  __device__ __forceinline__ auto& dropout_words_of(uint32_t step) { return dropout_words[step % kStages]; }
 };
 
 }  // namespace clearhead::detail::hopper

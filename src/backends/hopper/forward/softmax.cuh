@@ -63,16 +63,11 @@ class RunningSoftmax {
 
   template <class T, int kColumns>
   __device__ __forceinline__ void add_rounded(const PackedFragment<kColumns>& weights) {
-    add_rounded<T, kColumns>([&](int w) { return weights.words[w]; });
-  }
-
-  /// For weights that dropout has changed since: they are made again.
-  template <class T, int kColumns>
-  __device__ __forceinline__ void add_rounded(const Fragment<kColumns>& scores) {
-    float factor = factor_;
-    asm volatile("" : "+f"(factor));  // or the first ones would wait in registers
-    const auto weight = [&](int i) { return exp2f(fmaf(scores[i], factor, -offset_[half(i)])); };
-    add_rounded<T, kColumns>([&](int w) { return pack_pair<T>(weight(2 * w), weight(2 * w + 1)); });
+#pragma unroll
+    for (int w = 0; w < weights.kSize; ++w) {
+      const float2 pair = unpack_pair<T>(weights.words[w]);
+      rounded_sum_[w % 2] += pair.x + pair.y;
+    }
   }
 
   /// What corrects a row's normaliser for the rounding of its weights.
@@ -102,15 +97,6 @@ class RunningSoftmax {
 
  private:
   static constexpr float kLargestSum = 4096;  // keeps each exponential well inside float16's range
-
-  template <class T, int kColumns, class WordAt>
-  __device__ __forceinline__ void add_rounded(WordAt word_at) {
-#pragma unroll
-    for (int w = 0; w < kColumns / 4; ++w) {
-      const float2 pair = unpack_pair<T>(word_at(w));
-      rounded_sum_[w % 2] += pair.x + pair.y;
-    }
-  }
 
   /// Adds nothing and returns false if the reference proves too low.
   template <int kColumns, class Change, class Keep>

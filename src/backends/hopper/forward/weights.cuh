@@ -3,6 +3,7 @@
 
 #include "backends/hopper/forward/shared_memory.cuh"
 #include "backends/hopper/forward/softmax.cuh"
+#include "backends/hopper/ptx/wgmma.cuh"
 
 namespace clearhead::detail::hopper {
 
@@ -31,9 +32,7 @@ class ForwardRows {
 
   __device__ __forceinline__ void open_item(uint32_t n) {
     softmax_.reset();
-    if (drops<Shared::kVariant>(arguments_)) may_sum_rounded(n);  // now, while there is time
     if (kGeneral) slope_ = alibi_slope(arguments_.params, shared_.items[n].index, shared_.items[n].head, unit_);
-    if (drops<Shared::kVariant>(arguments_)) draw_query_words(shared_.items[n]);
   }
 
   __device__ __forceinline__ void await_keys(uint32_t step) {
@@ -57,17 +56,13 @@ class ForwardRows {
     if (last_) shared_.q_ring.release(n);
   }
 
-  /// weights = dropout(exp(score - reference)), and releases as `skip` does. Returns whether the reference moved, so
-  /// that the output so far has to shrink.
+  /// weights = exp(score - reference), and releases as `skip` does. Returns whether the reference moved, so that the
+  /// output so far has to shrink.
   __device__ __forceinline__ bool weigh(PackedFragment<kKeys>& weights, Fragment<kKeys>& scores, uint32_t n,
                                         uint32_t step) {
     const auto keep = [&](int block, float(&values)[8]) {
 #pragma unroll
       for (int w = 0; w < 4; ++w) weights.words[4 * block + w] = pack_pair<T>(values[2 * w], values[2 * w + 1]);
-    };
-    const auto drop_and_keep = [&](int block, float(&values)[8]) {
-      drop(values, shared_.notes_of(step).dropout_words[block]);
-      keep(block, values);
     };
     shared_.k_ring.release(step);
     last_ = false;
@@ -98,17 +93,23 @@ class ForwardRows {
       }
     }
 
-    if (!drops<Shared::kVariant>(arguments_)) {
-      return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
-    }
-    const bool moved = softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, drop_and_keep);
-    if (may_sum_rounded(n)) softmax_.template add_rounded<T>(scores);
-    return moved;
+    return softmax_.update(scores, unit_, arguments_.needs_maxima, shrink_, keep);
   }
 
-  /// Follows each `weigh` of item n, best while the weights' product runs.
+  /// Follows each `weigh` of item n: before dropout, or without it best while the weights' product runs.
   __device__ __forceinline__ void sum_rounded(const PackedFragment<kKeys>& weights, uint32_t n) {
-    if (!drops<Shared::kVariant>(arguments_) && may_sum_rounded(n)) softmax_.template add_rounded<T>(weights);
+    if (may_sum_rounded(n)) softmax_.template add_rounded<T>(weights);
+  }
+
+  /// Waits for the step's values, and with dropout applies that to the weights of item n, after sum_rounded.
+  __device__ __forceinline__ void await_values(PackedFragment<kKeys>& weights, uint32_t n, uint32_t step, int warp) {
+    shared_.v_ring.wait(step);
+    if constexpr (takes_dropout(Shared::kVariant)) {
+      if (!drops<Shared::kVariant>(arguments_)) return;
+      sum_rounded(weights, n);
+      Dropper<kKeys>(shared_.dropout_words_of(step), warp).drop(weights, arguments_.dropout);
+      pin(weights);
+    }
   }
 
   __device__ __forceinline__ void shrink(Fragment<Shared::kValueDim>& output) const {
@@ -136,28 +137,11 @@ class ForwardRows {
             shared_.notes_of(step).step.tile * kKeys};
   }
 
-  __device__ __forceinline__ void draw_query_words(const WorkItem& item) {
-    const DropoutStream stream(arguments_.params.dropout, item.index, item.head);
-    const int position =
-        item.sequence.placement.query_position + item.tile * Shared::kQueries + group_ * kGroupRows + first_row();
-    query_words_[0] = stream.query_word(position);
-    query_words_[1] = stream.query_word(position + 8);
-  }
-
-  __device__ __forceinline__ void drop(float (&weights)[8], const ColumnValues<uint32_t>& block_words) const {
-    const Four<uint32_t> key_words = block_words.fours[threadIdx.x % 4];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      weights[i] = arguments_.dropout.keeps(query_words_[half(i)], for_element(key_words, i)) ? weights[i] : 0;
-    }
-  }
-
   Shared& shared_;
   const ForwardArguments& arguments_;
   const int group_;
   const float unit_;
   RunningSoftmax softmax_;
-  uint32_t query_words_[2];
   float slope_;
   float shrink_[2];
   uint32_t flags_;  // of the newest step

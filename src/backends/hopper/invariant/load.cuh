@@ -105,7 +105,7 @@ __device__ __forceinline__ void load_queries_and_any_keys(Shared& shared, const 
     for_each_tile(item, Shared::kKeys, [&](Step step) {
       if (nears_end(item, step)) shared.items.wanted.warp_arrives();
       if (!step.is(Step::kLast) && (step.tile & (arguments.segment_tiles - 1)) == 0) step.flags |= kEndsSegment;
-      shared.notes_of(steps).write(step, item, false, {});
+      shared.notes_of(steps).write(step);
       Barrier& landed =
           keys.load(shared.k_of(steps), step.tile, [&]() -> Barrier& { return shared.k_ring.acquire(steps); });
       landed.warp_arrives();  // for the notes

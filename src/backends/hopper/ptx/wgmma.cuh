@@ -69,10 +69,11 @@ __device__ __forceinline__ void pin(Fragment<kColumns>& fragment) {
   for (int i = 0; i < fragment.kSize; ++i) asm volatile("" : "+f"(fragment[i])::"memory");
 }
 
-template <int kColumns>
+/// Only the words from kBegin to kEnd, if those are given.
+template <int kBegin = 0, int kEnd = 0, int kColumns>
 __device__ __forceinline__ void pin(PackedFragment<kColumns>& packed) {
 #pragma unroll
-  for (int w = 0; w < packed.kSize; ++w) asm volatile("" : "+r"(packed.words[w])::"memory");
+  for (int w = kBegin; w < (kEnd == 0 ? packed.kSize : kEnd); ++w) asm volatile("" : "+r"(packed.words[w])::"memory");
 }
 
 /// Loads the first columns of a warpgroup's rows, from `row` on, for its products.
@@ -101,13 +102,21 @@ __device__ __forceinline__ void define_for_old_ptxas(Fragment<kColumns>& sum, bo
   }
 }
 
-/// Starts sum = left · right, or sum += left · right if `add`. `held` has the first columns of `left` in registers,
-/// which spares shared memory's bandwidth.
-template <class T, int kColumns, int kHeld, class LeftTile, Major kLeft, class Right>
+/// The descriptors of one more step of a product, in bfloat16. The left operand is transposed.
+struct ExtraStep {
+  uint64_t left;
+  uint64_t right;
+};
+
+/// Starts sum = left · right, to which `addend` adds the sum so far if it is true, or an ExtraStep. `held` has the
+/// first columns of `left` in registers, which spares shared memory's bandwidth.
+template <class T, int kColumns, int kHeld, class LeftTile, Major kLeft, class Right, class Addend = bool>
 __device__ __forceinline__ void multiply(Fragment<kColumns>& sum, PackedFragment<kHeld>& held,
-                                         Operand<LeftTile, kLeft> left, Right right, bool add = false) {
+                                         Operand<LeftTile, kLeft> left, Right right, Addend addend = false) {
   static_assert(left.kDepth == Right::kDepth, "the operands' inner sizes differ");
   using Mma = Instruction<kColumns>;
+  bool add = false;
+  if constexpr (std::is_same_v<Addend, bool>) add = addend;
   define_for_old_ptxas(sum, add);
   open_group();
 #pragma unroll
@@ -117,6 +126,9 @@ __device__ __forceinline__ void multiply(Fragment<kColumns>& sum, PackedFragment
     } else {
       Mma::template issue<T, kLeft, Right::kMajor>(sum, left.descriptor(step), right.descriptor(step), add || step > 0);
     }
+  }
+  if constexpr (std::is_same_v<Addend, ExtraStep>) {
+    Mma::template issue<__nv_bfloat16, Major::MN, Major::K>(sum, addend.left, addend.right, true);
   }
   close_group();
 }
