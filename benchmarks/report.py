@@ -84,8 +84,8 @@ def headline(cases: Sequence[Workload], results: Mapping[str, Measurement]) -> I
     losses = [f"`{name}` {ratios[name]:.2f}" for name in sorted(ratios, key=ratios.__getitem__) if ratios[name] < 1]
     close = sum(1 <= value < 1 + SPREAD for value in ratios.values())
     yield textwrap.fill(
-        f"Clearhead loses {len(losses)} of the {len(ratios)} cases{': ' * bool(losses)}{', '.join(losses)}. "
-        f"It leads {close} by less than the {SPREAD:.0%} that cards differ by.",
+        f"Clearhead loses {len(losses)} of the {len(ratios)} cases{': ' * bool(losses)}{', '.join(losses)}."
+        + f" It leads {close} by less than the {SPREAD:.0%} that cards differ by." * bool(close),
         120,
         break_on_hyphens=False,
     )
