@@ -71,7 +71,6 @@ struct BackwardShared {
   Values second_resident;
   SharedTile<kQueries, kKeyDim> q[kQueryStages];
   SharedTile<kQueries, kValueDim> grad_out[kGradStages];
-  Parcel parcels[kGroups][kParcels];
   Optional<kSumsQueries, SharedTile<kKeys, kQueries>[2]> grad_scores;
   [[no_unique_address]] Optional<kStagesBias, SharedTile<kQueries, kKeys>> bias;
   [[no_unique_address]] Optional<!kSplitsKeys, float4[kQueries / 8][128]>
@@ -89,6 +88,8 @@ struct BackwardShared {
   Barrier fetched[kGroups][kParcels];  // the parcel holds the other items' sum
   [[no_unique_address]] Optional<kStagesBias, Ring<1>> bias_ring;
   [[no_unique_address]] Optional<!kSplitsKeys, Ring<1>> weights_ring;
+  // Last, since compute-sanitizer takes the picker and the terms for 2 KiB each, whatever their strides.
+  Parcel parcels[kGroups][kParcels];
 
   __device__ __forceinline__ void init() {
     items.init(kComputeWarps + kQueryWarps + 1 + kGroups);
