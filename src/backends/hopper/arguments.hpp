@@ -5,6 +5,7 @@
 #include "backends/gpu/work_list.hpp"
 #include "backends/hopper/backward/saved_squares.hpp"
 #include "backends/hopper/column_values.hpp"
+#include "backends/hopper/forward/key_words.hpp"
 #include "backends/hopper/schedule/mask_plan.hpp"
 #include "backends/hopper/schedule/order.hpp"
 #include "backends/hopper/schedule/steps.hpp"
@@ -27,18 +28,6 @@ struct CommonArguments : gpu::ScoreConstants {
   bool only_alibi;
   bool only_caps;  // then whole tiles take their tanh and their exponentials in one pass
   bool bias_mapped;
-};
-
-/// Dropout's words for all tiles of keys, drawn once for all heads and queries.
-struct KeyWords {
-  ColumnValues<uint32_t>* data;
-  TileNumbers<> tiles;
-
-  /// There is a spare tile at the end, since an item that sees no key asks for the one past its sequence.
-  CLEARHEAD_HOST_DEVICE int64_t size() const { return int64_t{tiles.count + 1} * (tiles.rows() / kBlockColumns); }
-  CLEARHEAD_HOST_DEVICE ColumnValues<uint32_t>* of_tile(int number) const {
-    return data + int64_t{lesser(number, tiles.count)} * (tiles.rows() / kBlockColumns);
-  }
 };
 
 struct ForwardArguments : CommonArguments {
