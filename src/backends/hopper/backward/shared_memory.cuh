@@ -88,7 +88,8 @@ struct BackwardShared {
   Barrier fetched[kGroups][kParcels];  // the parcel holds the other items' sum
   [[no_unique_address]] Optional<kStagesBias, Ring<1>> bias_ring;
   [[no_unique_address]] Optional<!kSplitsKeys, Ring<1>> weights_ring;
-  // Last, since compute-sanitizer takes the picker and the terms for 2 KiB each, whatever their strides.
+  // Last, to keep the picker and the terms far from the end. compute-sanitizer is reported to check 2 KiB from the
+  // start of a product's operand, whatever it reads (NVIDIA/compute-sanitizer-samples, issue 19).
   Parcel parcels[kGroups][kParcels];
 
   __device__ __forceinline__ void init() {
