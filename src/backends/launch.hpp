@@ -11,9 +11,10 @@ namespace clearhead::detail {
 /// The device that holds the tensors.
 struct Machine {
   bool gpu = false;
-  int compute_capability = 0;   // 90 for sm_90
-  int multiprocessors = 0;      // without those that the caller keeps spare
-  int shared_memory_bytes = 0;  // the most that one block may use
+  int compute_capability = 0;     // 90 for sm_90
+  int multiprocessors = 0;        // without the spare ones
+  int spare_multiprocessors = 0;  // that the caller keeps free
+  int shared_memory_bytes = 0;    // the most that one block may use
   int cpu_threads = 1;
   int cudnn_version = 0;  // 91900 for 9.19.0; set only for the cudnn backend, since asking loads the library
 };

@@ -37,8 +37,10 @@ Call::Call(const Arguments& arguments, const Policy& policy, Usage usage, Host h
       settings_(settings_of(params_, usage) | later_settings_of(arguments)),
       upload_bytes_(round_up(upload_bytes(arguments, params_), kWorkspaceAlignment)) {
   if (host_.machine.gpu) {
-    int& multiprocessors = host_.machine.multiprocessors;
-    multiprocessors = static_cast<int>(std::max<int64_t>(multiprocessors - arguments.spare_multiprocessors, 1));
+    Machine& machine = host_.machine;
+    machine.spare_multiprocessors =
+        static_cast<int>(std::min<int64_t>(arguments.spare_multiprocessors, machine.multiprocessors - 1));
+    machine.multiprocessors -= machine.spare_multiprocessors;
   }
   plan();
 }

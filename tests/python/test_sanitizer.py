@@ -40,6 +40,8 @@ def on_cpu(x):
         "packed-d152": PACKED.but(dim=152),
         "dense-d192": Case(queries=257, heads=1, dim=192, causal=True),
         "some-heads-saved": Case(queries=70, keys=2500, heads=3, kv_heads=1, dim=256),
+        "followed": Case(queries=520, heads=28, kv_heads=14, dim=136, value_dim=8, causal=True),
+        "overlapped": Case(pack=(390, 0, 130, 1, 260), heads=37, dim=72, causal=True),
         "deterministic-d192-v128": PACKED.but(dim=192, value_dim=128, deterministic=True),
         "softcap-alibi-d40": PADDED.but(dim=40, softcap=5.0, alibi="bh", chunk=50),
         "mask-bias": PADDED.but(dim=128, mask="b1qk", bias="1hqk", dropout=0.1),

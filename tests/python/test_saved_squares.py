@@ -50,6 +50,28 @@ def test_edges(case, target):
     check(case, target)
 
 
+# With many items for each multiprocessor, the product runs beside the backward, and waits for it head by head. Reading
+# a square too soon would give the workspace's NaN.
+FOLLOWED = Case(batch=7, queries=520, heads=24, dim=192, value_dim=128, causal=True)
+
+
+@named(
+    {
+        "dense": FOLLOWED,
+        "one-follower": FOLLOWED.but(batch=2, heads=9),
+        "d256": FOLLOWED.but(dim=256, value_dim=256, causal=False, dtype=torch.float16),
+        "whole-groups": FOLLOWED.but(batch=4, heads=48, kv_heads=24, dim=160, dropout=0.1),
+        "split-groups": FOLLOWED.but(queries=1100, batch=1, heads=32, kv_heads=2),
+        "window": FOLLOWED.but(causal=False, window=(200, 100), sinks=torch.float32),
+        "some-heads": FOLLOWED.but(batch=1, queries=600, keys=4200, causal=False),
+        "lengths": FOLLOWED.but(batch=5, lengths_q=(520, 0, 70, 513, 520), lengths_kv=(450, 520, 0, 64, 520)),
+        "packed": Case(pack=(700, 0, 1, 200, 500), pack_kv=(600, 100, 1, 0, 700), heads=32, dim=192, tail=70),
+    }
+)
+def test_a_product_that_follows_the_backward(case, target):
+    check(case, target)
+
+
 def test_the_bits_repeat(target):
     call = SOME_FIT.but(dim=256, batch=4, deterministic=True).build(target.device)
     assert_same(run(call, target), run(call, target))

@@ -61,8 +61,9 @@ def test_a_graph_of_the_faster_backward_replays_with_new_lengths(gpu_target):
 
 @pytest.mark.backends("hopper")
 @pytest.mark.parametrize("sequences", [5, 40])
-def test_kernels_that_start_early_never_read_what_the_step_before_left(sequences, gpu_target):
-    qkv, starts = randn(16384, 3, 8, 128, device="cuda"), torch.zeros(sequences + 1, dtype=torch.int32, device="cuda")
+@pytest.mark.parametrize("dim", [128, 192])
+def test_kernels_that_start_early_never_read_what_the_step_before_left(dim, sequences, gpu_target):
+    qkv, starts = randn(16384, 3, 8, dim, device="cuda"), torch.zeros(sequences + 1, dtype=torch.int32, device="cuda")
     run = functools.partial(packed_step, qkv, starts, gpu_target.backend, deterministic=True)
     replay = capture(run)
     for _ in range(20):
@@ -165,12 +166,13 @@ def test_work_goes_to_the_current_stream(gpu_target):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dim", [64, 192])
 @pytest.mark.backends("hopper", "ampere")
-def test_a_step_ends_while_another_kernel_holds_multiprocessors(deterministic, gpu_target):
+def test_a_step_ends_while_another_kernel_holds_multiprocessors(dim, deterministic, gpu_target):
     pytest.importorskip("triton")
     from busy_gpu import holding_multiprocessors
 
-    qkv, starts = randn(8192, 3, 8, 64, device="cuda"), torch.tensor([0, 3000, 8192], device="cuda")
+    qkv, starts = randn(8192, 3, 8, dim, device="cuda"), torch.tensor([0, 3000, 8192], device="cuda")
     run = functools.partial(packed_step, qkv, starts, gpu_target.backend, deterministic=deterministic)
     expected = run()
     run()  # so that the next needs no cudaMalloc, which may wait for every kernel

@@ -126,7 +126,8 @@ struct QuerySources {
   float units_in_one;  // 1 / score_unit
 };
 
-/// For each query tile, head and writer, how many key tiles have added to the query gradient.
+/// For each query tile, head and writer, how many key tiles have added to the query gradient. Where SavedSquares has
+/// followers, a sequence's first tile counts the items that have saved their squares instead.
 struct Tallies {
   static constexpr int kWriters = 2;
 
@@ -138,6 +139,11 @@ struct Tallies {
 
   CLEARHEAD_HOST_DEVICE int& at(int tile_number, int head, int writer) const {
     return data[(static_cast<uint32_t>(tile_number) * heads + head) * kWriters + writer];
+  }
+
+  /// Of the sequence of this item. `head` is as the backward's work list counts heads.
+  CLEARHEAD_HOST_DEVICE int& saved_items(const WorkItem& item, int head) const {
+    return at(tiles.first_of(item.index, item.sequence.queries.start), head, 0);
   }
 };
 

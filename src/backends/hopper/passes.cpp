@@ -169,7 +169,8 @@ float* lay_out_backward(BackwardArguments& arguments, const Params& params, cons
   arguments.tallies = {nullptr, TileNumbers<kGroupRows>::of(params, params.queries), params.queries.heads};
   arguments.tallies.data = workspace.take<int>(arguments.tallies.size());
   const bool one_key_tile = params.keys.rows <= shape.keys;
-  if (arguments.summing == Summing::none) arguments.saved = place_saved_squares(params, machine, workspace);
+  if (arguments.summing == Summing::none)
+    arguments.saved = place_saved_squares(params, arguments.work, machine, workspace);
   if (recomputes_scores(arguments)) {
     arguments.query_work = place_query_work(params, kQueryGradientTile, machine.multiprocessors, workspace);
     arguments.query_mask =
@@ -196,7 +197,8 @@ void run_query_pass(const BackwardArguments& first_pass, const BackwardTensors& 
   arguments.grad_q = map("q's gradient", tensors.grad_q, params.key_dim, kWarpRows);
   const Kernel kernel = kernel_for(Pass::query_gradient, params);
   const int64_t blocks = lesser<int64_t>(arguments.work.most_items(params), launch.machine.multiprocessors);
-  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes}, arguments, launch,
+  const bool early = arguments.saved.data != nullptr && launch.machine.spare_multiprocessors == 0;
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, early}, arguments, launch,
                      "starting the hopper query gradient");
 }
 
@@ -207,7 +209,7 @@ void run_query_product(const BackwardArguments& first_pass, const BackwardTensor
                                    launch.workspace);
   const Kernel kernel = kernel_for(Pass::query_product, params);
   const int64_t blocks = lesser<int64_t>(arguments.saved.work.most_items(params), launch.machine.multiprocessors);
-  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, recomputes_scores(arguments)},
+  gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, arguments.saved.followers != 0},
                      arguments, launch, "starting the hopper query product");
 }
 
@@ -305,8 +307,8 @@ void run_backward(const Params& whole, const BackwardTensors& given, const Launc
   const int64_t blocks = greater<int64_t>(lesser<int64_t>(items, launch.machine.multiprocessors), 1);
   gpu::launch_kernel(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, true}, arguments, launch,
                      "starting the hopper backward");
-  if (recomputes_scores(arguments)) run_query_pass(arguments, tensors, launch);
   if (arguments.saved.data != nullptr) run_query_product(arguments, tensors, launch);
+  if (recomputes_scores(arguments)) run_query_pass(arguments, tensors, launch);
   round_sums(arguments, tensors, launch);
   gpu::write_sink_gradient(whole, given, delta, launch);
   gpu::write_bias_gradient(whole, given, delta, launch);

@@ -26,7 +26,20 @@ struct Backward {
   const BackwardArguments& arguments;
   Shared& shared;
 
+  /// The last blocks do, in proportion to the saved heads. Their wait keeps the query product from starting before its
+  /// list is made.
+  __device__ __forceinline__ bool makes_room_for_follower() const {
+    const SavedSquares& saved = arguments.saved;
+    const auto from_end = static_cast<int>(gridDim.x - blockIdx.x);
+    if (from_end > saved.followers) return false;
+    cudaGridDependencySynchronize();
+    return int64_t{from_end} * arguments.params.queries.heads <= int64_t{saved.followers} * saved.heads();
+  }
+
   __device__ __forceinline__ void run() const {
+    if constexpr (Shared::kMayBeFollowed) {
+      if (makes_room_for_follower()) return;
+    }
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
       shared.init();

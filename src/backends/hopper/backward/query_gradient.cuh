@@ -2,6 +2,8 @@
 // by the L2 cache's rate of additions, so it is faster to compute the scores a second time for the heads that are not
 // in SavedSquares. A persistent block takes one tile of queries after another, and each of its two computing
 // warpgroups keeps the gradient of 64 in registers.
+//
+// It starts in the tail of query_product.cuh's kernel, and reads nothing that that one or the backward writes.
 #pragma once
 
 #include <array>
@@ -62,8 +64,12 @@ struct QueryGradient {
 
   __device__ __forceinline__ void run() const {
     const int warp = uniform(threadIdx.x / 32);
+    acquire_early_inputs();
     const int saved_heads = arguments.saved.heads();
-    if (saved_heads == arguments.params.queries.heads) return;
+    if (saved_heads == arguments.params.queries.heads) {
+      if (blockIdx.x == 0) cudaGridDependencySynchronize();  // the next kernel waits for this one alone
+      return;
+    }
     if (threadIdx.x == 0) {
       shared.items.init(kComputeWarps + 2);
       if constexpr (takes_masks(kVariant)) shared.steps.init(1);

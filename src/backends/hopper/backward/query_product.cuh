@@ -1,10 +1,11 @@
 // The query gradient of the heads in SavedSquares: their product with the keys. A persistent block takes one tile of
 // queries after another, and each of its two computing warpgroups keeps the gradient of 64 in registers.
 //
-// It starts beside query_gradient.cuh's kernel, which began after the backward had ended, and fills that one's tail.
+// With followers, it starts once every block of the backward has, so the items that it waits for are sure to be done.
 #pragma once
 
 #include "backends/hopper/backward/store_rows.cuh"
+#include "backends/hopper/backward/tallies.cuh"
 #include "backends/hopper/ptx/wgmma.cuh"
 #include "backends/hopper/schedule/scheduler.cuh"
 
@@ -100,6 +101,14 @@ struct QueryProduct {
     return {line.summary->span(), origin, line.bits};
   }
 
+  __device__ __forceinline__ void await_squares(const WorkItem& item) const {
+    if (elected()) {
+      await_count(arguments.tallies.saved_items(item, item.head / arguments.heads_per_item),
+                  ceil_div(item.sequence.keys.length, kKeys));
+    }
+    __syncwarp();
+  }
+
   /// Key tiles go from last to first, and each lane looks at one of the next 32.
   __device__ __forceinline__ void load() const {
     uint32_t step = 0;
@@ -124,6 +133,7 @@ struct QueryProduct {
         ++step;
       };
 
+      if (arguments.saved.followers != 0) await_squares(item);
       bool asked = false;
       for (int top = end - 1; agreed(top >= begin); top -= 32) {
         const uint32_t of_upper = __ballot_sync(kWholeWarp, upper.has(top - lane_index()));

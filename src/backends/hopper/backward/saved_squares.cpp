@@ -18,7 +18,8 @@ int64_t squares_across(int64_t keys) {
 
 }  // namespace
 
-SavedSquares place_saved_squares(const Params& params, const Machine& machine, WorkspaceCursor& workspace) {
+SavedSquares place_saved_squares(const Params& params, const gpu::WorkList& key_work, const Machine& machine,
+                                 WorkspaceCursor& workspace) {
   const auto tiles = TileNumbers<kGroupRows>::of(params, params.queries);
   const int64_t across = lesser<int64_t>(ceil_div(params.keys.rows, kGroupRows),
                                          squares_across(int64_t{params.band.left} + params.band.right + kGroupRows));
@@ -33,7 +34,12 @@ SavedSquares place_saved_squares(const Params& params, const Machine& machine, W
                      .division = workspace.take<SavedSquares::Division>(1),
                      .tiles = tiles,
                      .origins = workspace.take<int>(tiles.count),
-                     .work = query_work(params, kQueryGradientTile, machine.multiprocessors)};
+                     .work = query_work(params, kQueryGradientTile, machine.multiprocessors),
+                     .followers = followers_for(params, key_work, machine)};
+  if (saved.followers != 0) {
+    saved.work.section_items = 1;  // head by head, as they are finished
+    saved.work.last_section_items = machine.multiprocessors;
+  }
   place_tables(saved.work, params, workspace);
   return saved;
 }

@@ -1,6 +1,9 @@
 // Where the backward has no room to sum the query gradient, it saves the scores' gradients of as many heads as fit in
 // a bounded workspace. query_product.cuh then needs one product for those heads, and query_gradient.cuh three for the
 // others. The device divides the heads, since only it knows the lengths.
+//
+// That product is bound by memory, and the backward by its products. So the backward leaves it some multiprocessors, on
+// which it follows head by head.
 #pragma once
 
 #include "backends/gpu/work_list.hpp"
@@ -27,6 +30,7 @@ struct SavedSquares {
   TileNumbers<kGroupRows> tiles;
   int* origins = nullptr;  // for each tile of queries, where in a head's squares that of key tile 0 would be
   gpu::WorkList work;      // over the saved heads
+  int followers = 0;       // multiprocessors left to the product if all heads are saved; with 0 it starts afterwards
 
   CLEARHEAD_HOST_DEVICE int heads() const { return data == nullptr ? 0 : division->heads; }
 
@@ -36,6 +40,7 @@ struct SavedSquares {
   }
 };
 
-SavedSquares place_saved_squares(const Params& params, const Machine& machine, WorkspaceCursor& workspace);
+SavedSquares place_saved_squares(const Params& params, const gpu::WorkList& key_work, const Machine& machine,
+                                 WorkspaceCursor& workspace);
 
 }  // namespace clearhead::detail::hopper

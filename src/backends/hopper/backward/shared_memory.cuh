@@ -22,6 +22,7 @@ struct BackwardShared {
 
   static constexpr int kPanelWidth = sum_width({kKeyDim, kValueDim}, kVariant);
   static constexpr bool kSumsQueries = !has_query_pass({kKeyDim, kValueDim}, kVariant);
+  static constexpr bool kMayBeFollowed = !kSumsQueries && !always_masked(kVariant);  // see SavedSquares
 
   /// Whether each warpgroup takes half of the keys. With wider heads, one takes grad_v and the other grad_k.
   static constexpr bool kSplitsKeys = kKeys == kGroups * kGroupRows;

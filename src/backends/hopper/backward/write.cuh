@@ -4,9 +4,8 @@
 // Lower tiles are claimed earlier, so every wait is for a block that is running.
 #pragma once
 
-#include <cuda/atomic>
-
 #include "backends/hopper/backward/send.cuh"
+#include "backends/hopper/backward/tallies.cuh"
 #include "backends/hopper/ptx/tma.cuh"
 
 namespace clearhead::detail::hopper {
@@ -35,6 +34,9 @@ class Writer {
           write_step(item, side, step, false, panels_of(steps++));
         }
         write_step(item, query_side(item), step, true, panels_of(steps++));
+      }
+      if constexpr (Shared::kMayBeFollowed) {
+        if (index_ == 1 && arguments_.saved.followers != 0) announce_squares(item);
       }
       shared_.items.release(n);
     }
@@ -139,6 +141,12 @@ class Writer {
     });
   }
 
+  __device__ __forceinline__ void announce_squares(const WorkItem& item) const {
+    if (!elected() || item.head * arguments_.heads_per_item >= arguments_.saved.heads()) return;
+    await_stores_done();
+    count_in(arguments_.tallies.saved_items(item, item.head));
+  }
+
   __device__ __forceinline__ void write_both_sides(const WorkItem& item) {
     receive<true>([&](const Parcel& parcel, int) {
       const int first = item.tile * Shared::kKeys + index_ * kGroupRows;
@@ -225,19 +233,13 @@ class Writer {
 
     if (!zeroed && (first_part || ordered || arguments_.summing == Summing::finished) && elected()) {
       await_stores_done();
-      // Completion alone does not order the part before the count: without the release, sums come out wrong.
-      asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&tally_of(side, step, panels)) : "memory");
+      count_in(tally_of(side, step, panels));
     }
   }
 
   __device__ __forceinline__ void await_parts(const QuerySide& side, const Step& step, Range panels, int count) const {
     if (!elected()) return;
-    const cuda::atomic_ref<int, cuda::thread_scope_device> tally(tally_of(side, step, panels));
-    // Busy polling slows the computing warps by up to 8%, and most if each try acquires, which empties the L1 cache.
-    while (tally.load(cuda::memory_order_relaxed) < count) {
-      __nanosleep(100);
-    }
-    acquire_early_inputs();
+    await_count(tally_of(side, step, panels), count);
   }
 
   /// Loads a panel's sum into the next parcel, which this writer has emptied.

@@ -73,14 +73,14 @@ int head_splits_for(const Params& params, TileShape shape, const Machine& machin
   return params.group();
 }
 
-// A section is one item for each block. The last has more, so that its long and short tiles even out.
+// A section is one item for each block. The last has two or three, so that its long and short tiles even out.
 gpu::WorkList query_work(const Params& params, TileShape shape, int blocks) {
   // Query heads that share their keys take no more of the cache than one does.
   const int items = blocks * lesser(params.group(), 64);
   return {.tile_rows = shape.queries,
           .heads = params.queries.heads,
           .section_items = items,
-          .last_section_items = (typical_reach(params) >= 2048 ? 3 : 2) * items};
+          .last_section_items = greater(items, (typical_reach(params) >= 2048 ? 3 : 2) * blocks)};
 }
 
 gpu::WorkList place_query_work(const Params& params, TileShape shape, int blocks, WorkspaceCursor& workspace) {
@@ -124,8 +124,23 @@ Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machi
   // The leading items have to last until the others are prepared.
   const int long_reach = params.key_dim <= 64 ? 2048 : 1024;  // small heads' steps are short
   int parts = reach >= long_reach && !params.masked() ? 8 : 4;
-  while (parts > 2 && items / parts < enough_items(machine)) parts /= 2;
+  // Short items need only fill the GPU once. Long ones would then end unevenly.
+  const int64_t least_leading = reach < long_reach ? 7 * machine.multiprocessors / 8 : enough_items(machine);
+  while (parts > 2 && items / parts < least_leading) parts /= 2;
   return {ceil_div(work.heads, parts), ceil_div(machine.multiprocessors, reach < 512 && parts == 4 ? 3 : 4)};
+}
+
+int followers_for(const Params& params, const gpu::WorkList& work, const Machine& machine) {
+  // A mask's plan does not go head by head, the product would settle on spare multiprocessors, and over short rows
+  // announcing each item costs more than following saves.
+  if (params.masked() || machine.spare_multiprocessors != 0 || typical_reach(params) < 256) return 0;
+  const int64_t items = key_tiles(params, work.tile_rows) * work.heads;
+  if (items <= machine.multiprocessors) return 0;
+
+  // Followers idle until the first head is finished. In a few waves of items, the product only fills the last one.
+  const int most = machine.multiprocessors / (head_class_of(params).key_dim < 256 ? 6 : 12);
+  const int64_t waves = items / machine.multiprocessors;
+  return static_cast<int>(lesser<int64_t>(greater<int64_t>(most * (waves - 3) / 8, 1), most));
 }
 
 bool items_stand_alone(const Params& params, const gpu::WorkList& work, int head_splits, const Machine& machine) {

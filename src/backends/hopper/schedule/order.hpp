@@ -48,6 +48,9 @@ inline constexpr double kStepsWhilePreparing = 2.5;
 
 Overlap overlap_for(const Params& params, const gpu::WorkList& work, const Machine& machine);
 
+/// See SavedSquares. Always fewer than the backward has blocks.
+int followers_for(const Params& params, const gpu::WorkList& work, const Machine& machine);
+
 void place_tables(gpu::WorkList& work, const Params& params, WorkspaceCursor& workspace);
 
 }  // namespace clearhead::detail::hopper
