@@ -148,6 +148,20 @@ def test_a_backward_that_overlaps_its_preparation(case, target):
     check(case, target)
 
 
+# There a warp prepares several heads in a row, and finishes them two at a time.
+@pytest.mark.backends("hopper")
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize(("dim", "heads"), [(64, 37), (80, 22), (128, 31)])
+def test_huge_scores_stay_in_their_head(dim, heads, dropout, target):
+    case = Case(batch=8, queries=300, heads=heads, dim=dim, dropout=dropout, deterministic=True)
+    call = case.but(grad_lse=True, sinks=torch.float32).build(target.device)
+    plain = check_call(call, target)
+    huge = torch.arange(heads, device=target.device) % 3 == 1
+    call.q.detach()[:, :, huge] *= 512
+    mixed = check_call(call, target)
+    assert_same(*({name: results[name][:, :, ~huge] for name in ("dq", "dk", "dv")} for results in (mixed, plain)))
+
+
 @pytest.mark.backends("hopper")
 def test_an_overlap_with_a_slot_for_every_token(target):
     call = OVERLAPPED.but(dim=32, deterministic=True).build(target.device)

@@ -219,7 +219,7 @@ __device__ void write_zeros(const BackwardJob& job, const BlockPlace& place, boo
 }
 
 template <class T>
-__device__ void write_query_blocks(const BackwardJob& job, const Crew& crew) {
+__device__ void prepare_queries(const BackwardJob& job, const Crew& crew) {
   // What is the same in all lanes is marked so, or the rows in flight would leave it no registers.
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= crew.warps) return;
@@ -235,11 +235,13 @@ __device__ void write_query_blocks(const BackwardJob& job, const Crew& crew) {
     const bool blind = agreed(rows.blind);
     if (place.rows == 0) continue;
     const int first = crew.first_head + static_cast<int>(task - number * runs) * crew.run;
+    const Range heads{first, lesser(first + crew.run, crew.first_head + crew.heads)};
+    if (blind || job.zeroed_sums.panels != 0 || job.mask.given()) {
 #pragma unroll 1
-    for (int head = first; head < lesser(first + crew.run, crew.first_head + crew.heads); ++head) {
-      write_zeros<T>(job, place, blind, head);
-      write_query_block<T>(job.blocks, job.blocks.holds_terms, number, job.params, job.sources, place, head);
+      for (int head = heads.begin; head < heads.end; ++head) write_zeros<T>(job, place, blind, head);
     }
+    write_query_blocks<T, /*kQuick=*/true>(job.blocks, job.blocks.holds_terms, number, job.params, job.sources, place,
+                                           heads);
   }
 }
 
@@ -289,7 +291,7 @@ __global__ void __launch_bounds__(kOverlapThreads, 1) prepare_backward_kernel(co
     fill_unused(job.params, job.tensors, job.leading.first_block);
   }
   const bool together = job.all.blocks != 0 && job.mask.work.counter->leading_items == 0;
-  write_query_blocks<T>(job, together ? job.all : leads ? job.leading : job.trailing);
+  prepare_queries<T>(job, together ? job.all : leads ? job.leading : job.trailing);
   if (leads) release_leading_items(job);
 }
 
