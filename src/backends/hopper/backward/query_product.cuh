@@ -102,11 +102,8 @@ struct QueryProduct {
   }
 
   __device__ __forceinline__ void await_squares(const WorkItem& item) const {
-    if (elected()) {
-      await_count(arguments.tallies.saved_items(item, item.head / arguments.heads_per_item),
-                  ceil_div(item.sequence.keys.length, kKeys));
-    }
-    __syncwarp();
+    await_count(arguments.tallies.saved_items(item, item.head / arguments.heads_per_item),
+                ceil_div(item.sequence.keys.length, kKeys));
   }
 
   /// Key tiles go from last to first, and each lane looks at one of the next 32.

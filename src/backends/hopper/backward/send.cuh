@@ -28,11 +28,13 @@ class ParcelCursor {
   /// As far as a Ring cares.
   __device__ __forceinline__ uint32_t number() const { return kSlots == 1 ? bits_ : slot() | (bits_ >> slot() & 2U); }
 
-  __device__ __forceinline__ void advance() { bits_ ^= kSlots == 1 ? 1U : 3U + 2 * slot(); }
+  /// One slot counts up. If its parity were toggled, ptxas would keep the general variant's loop out of the uniform
+  /// registers, which costs a sixth of its time.
+  __device__ __forceinline__ void advance() { bits_ = kSlots == 1 ? bits_ + 1 : bits_ ^ (3U + 2 * slot()); }
   __device__ __forceinline__ void skip_slot() { bits_ ^= 1U; }
 
  private:
-  uint32_t bits_;  // the slot if there are two, and then the parity of each one's rounds
+  uint32_t bits_;  // with two slots: the next, and then the parity of each one's rounds
 };
 
 /// With kKeepsSlot, it fills only the slot that it starts with.

@@ -238,7 +238,6 @@ class Writer {
   }
 
   __device__ __forceinline__ void await_parts(const QuerySide& side, const Step& step, Range panels, int count) const {
-    if (!elected()) return;
     await_count(tally_of(side, step, panels), count);
   }
 

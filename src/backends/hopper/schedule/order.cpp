@@ -99,7 +99,8 @@ gpu::WorkList key_work(const Params& params, TileShape shape, int head_splits, S
   const int steps = heads_per_item * ceil_div(typical_reach(params), shape.queries);
   // A part takes several of a small head's steps to arrive, and more than one where each waits for the one before.
   const bool finishes = summing == Summing::finished;
-  const double lag = finishes && heads.key_dim <= 64                            ? 4
+  const double small_heads_lag = heads.key_dim == 64 && !params.deterministic ? 3 : 4;
+  const double lag = finishes && heads.key_dim <= 64                            ? small_heads_lag
                      : finishes && params.deterministic                         ? 2.5
                      : heads == HeadClass{192, 128} && summing != Summing::none ? 2
                                                                                 : 1;

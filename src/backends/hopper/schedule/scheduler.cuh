@@ -78,10 +78,11 @@ __device__ __forceinline__ void schedule(ItemQueue& queue, const CommonArguments
       } else {
         own.run = ragged ? gpu::find_run(*list.table, number) : list.dense_run(params);
       }
-      if (static_cast<uint32_t>(number - own.run.first_item) >= own.run.sequences * own.run.tiles * list.heads) {
-        if (by_lanes) continue;
-        return false;
-      }
+      // By lanes, each has a run of its own. The vote shows ptxas that they leave together.
+      const bool in_run =
+          static_cast<uint32_t>(number - own.run.first_item) < own.run.sequences * own.run.tiles * list.heads;
+      if (agreed(!by_lanes && !in_run)) return false;
+      if (!in_run) continue;
       gpu::WorkPlace place = list.locate(own.run, number);
       place.head += first_head;
       if (by_lanes ? place.sequence == own.position : lane_index() == 0) {
